@@ -1,0 +1,37 @@
+"""Which device and precision to use."""
+
+import ctypes
+import platform
+
+import torch
+
+from transformer_spec import InputError
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    """The named device, or else a GPU if there is one."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    available = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
+    if name not in available:
+        raise InputError(f"no device {name!r}; PyTorch finds {', '.join(available)}")
+    return torch.device(name)
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 natively; emulation is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's tensors to the system, only to fault them in again.
+
+    This changes the whole process, so commands call it and library code does not.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)

@@ -1,0 +1,104 @@
+"""How each preset is trained, and the settings that a user changes."""
+
+import math
+import tomllib
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from transformer_spec import PRESETS, Config, InputError
+from transformer_spec.config import require_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The defaults are the paper's for its base model. docs/training.md describes each field."""
+
+    batch_tokens: int = 25_000
+    max_steps: int | None = 100_000
+    max_minutes: float | None = None
+    schedule: str = "paper"
+    warmup: int = 4000
+    peak_rate: float | None = None
+    dropout_ramp_epochs: int = 0
+    checkpoint_steps: int = 1500
+    average: int = 5
+    longest: int = 256
+    precision: str = "auto"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("batch_tokens", "warmup", "checkpoint_steps", "average", "longest"):
+            require_count(name, getattr(self, name))
+        for name in ("dropout_ramp_epochs", "seed"):
+            require_count(name, getattr(self, name), least=0)
+        if self.max_steps is not None or self.max_minutes is None:
+            require_count("max_steps", self.max_steps)
+        for name in ("max_minutes", "peak_rate"):
+            value = getattr(self, name)
+            if value is not None and not (type(value) in (int, float) and 0 < value < math.inf):
+                raise InputError(f"{name} must be a positive number, got {value!r}")
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
+_CHOICES = {"schedule": ("paper", "linear"), "precision": ("auto", "float32", "bfloat16")}
+
+RECIPES = {
+    "tiny": Recipe(
+        batch_tokens=2048,
+        max_steps=30_000,
+        schedule="linear",
+        warmup=400,
+        peak_rate=3e-3,
+        dropout_ramp_epochs=30,
+    ),
+    "small": Recipe(
+        batch_tokens=2048,
+        max_steps=10_000,
+        schedule="linear",
+        warmup=400,
+        peak_rate=1.5e-3,
+        checkpoint_steps=500,
+    ),
+    "base": Recipe(),
+    "big": Recipe(max_steps=300_000, checkpoint_steps=600, average=20),
+}
+
+
+def resolve(preset: str, file: Path | None = None, **options: Any) -> tuple[Config, Recipe]:
+    """The preset, changed by a TOML file, and then by those `options` that are not None."""
+    if preset not in RECIPES:
+        raise InputError(f"no preset {preset!r}; choose from {', '.join(RECIPES)}")
+    tables = _read_tables(file) if file else {}
+    model, recipe = tables.get("model", {}), tables.get("recipe", {})
+    for name, value in options.items():
+        if value is not None:
+            (model if name in Config.__dataclass_fields__ else recipe)[name] = value
+    if recipe.keys() & {"max_steps", "max_minutes"}:
+        # The user's budget replaces the preset's, and the rate must come down within it.
+        recipe = {"max_steps": None, "schedule": "linear"} | recipe
+    return _change(PRESETS[preset], model, "model"), _change(RECIPES[preset], recipe, "recipe")
+
+
+def _read_tables(file: Path) -> dict[str, Any]:
+    try:
+        tables = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{file} is not valid TOML: {error}") from error
+    for name, table in tables.items():
+        if name not in ("model", "recipe") or not isinstance(table, dict):
+            raise InputError(f"{file}: expected the tables [model] and [recipe], found {name!r}")
+    return tables
+
+
+_Settings = TypeVar("_Settings", Config, Recipe)
+
+
+def _change(settings: _Settings, changes: dict[str, Any], table: str) -> _Settings:
+    known = [field.name for field in fields(settings)]
+    for name in changes:
+        if name not in known:
+            raise InputError(f"[{table}] has no setting {name!r}; it has {', '.join(known)}")
+    return replace(settings, **changes)
