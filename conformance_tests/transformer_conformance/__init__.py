@@ -1,0 +1,19 @@
+"""The conformance suite: `verify` returns a report, and `conformance_tests` gives pytest tests."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformer_conformance.runner import verify
+    from transformer_conformance.testing import conformance_tests
+
+__all__ = ["conformance_tests", "verify"]
+
+_HOMES = {"verify": "runner", "conformance_tests": "testing"}
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that `tspec --help` does not wait for NumPy and Hypothesis.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

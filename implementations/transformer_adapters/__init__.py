@@ -1,0 +1,1 @@
+"""Implementations behind the spec's protocols, as registered targets of `tspec verify`."""

@@ -130,8 +130,8 @@ class EncoderLayer(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         x = self.self_attention_norm(x + self.dropout(self.self_attention(x, x, x, mask)))
-        x = self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))
-        return x  # noqa: RET504
+        output: Tensor = self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))
+        return output
 
 
 class DecoderLayer(nn.Module):
@@ -153,8 +153,8 @@ class DecoderLayer(nn.Module):
         x = self.self_attention_norm(x + self.dropout(own))
         cross = self.cross_attention.attend(x, cache.memory, memory_mask)
         x = self.cross_attention_norm(x + self.dropout(cross))
-        x = self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))
-        return x  # noqa: RET504
+        output: Tensor = self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))
+        return output
 
 
 class Transformer(nn.Module):

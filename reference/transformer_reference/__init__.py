@@ -1,0 +1,4 @@
+"""The exact math of the Transformer, in float64 NumPy: one function for each equation.
+
+Read `attention`, `layers`, `embeddings`, `model`, `training`, `decoding` and `bleu`, in that order.
+"""

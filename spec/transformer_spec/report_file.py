@@ -20,4 +20,6 @@ def check_report_path(path: Path | None, key: str) -> None:
         try:
             json.loads(path.read_bytes())[key]
         except (ValueError, TypeError, KeyError) as error:
-            raise InputError(f"{path} exists and is not an earlier report; left as it is") from error
+            raise InputError(
+                f"{path} exists and is not an earlier report; left as it is"
+            ) from error

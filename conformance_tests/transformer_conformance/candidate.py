@@ -1,0 +1,160 @@
+"""One component of the implementation under test, called with NumPy arrays."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path as FilePath
+from typing import Any
+
+import numpy as np
+
+from transformer_conformance.cases import Case
+from transformer_conformance.component import Component
+from transformer_conformance.dtypes import Array, DType
+from transformer_conformance.findings import Raised, Uninformative, Unverifiable, Violation
+from transformer_conformance.interface import CONFIG_FIELDS, read_fields, read_interface
+from transformer_conformance.libraries.base import Library
+from transformer_conformance.weight_map import WeightMap
+from transformer_spec import Block, Config
+
+SAMPLE = Config(layers=1, d_model=8, d_ff=32, heads=2, d_k=4, d_v=4, vocab_size=11, max_length=32)
+"""A size that every implementation can be built at."""
+
+
+@dataclass(frozen=True)
+class Path:
+    """A way of calling that may select other code, and must not change the result."""
+
+    name: str
+    training: bool = False
+    gradients: bool = True
+    keyword: str | None = None
+
+
+EVALUATION = Path("in evaluation mode")
+TRAINING = Path("in training mode", training=True)
+NO_GRADIENTS = Path("in evaluation mode without gradients", gradients=False)
+WEIGHTS = Path("when the attention weights are requested", keyword="need_weights")
+CACHED = Path("one position at a time", gradients=False, keyword="cached")
+
+_FLAGS = ("causal", "need_weights", "cached")
+
+
+@contextmanager
+def target_code(excuse: str = "") -> Iterator[None]:
+    """Whatever the implementation raises is a finding about it, not an error of the suite."""
+    try:
+        yield
+    except (Violation, Unverifiable, Uninformative):
+        raise
+    except (Exception, SystemExit) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        text = " ".join(str(error).split())[:300]
+        where = f"raised in {FilePath(frame.filename).name}, line {frame.lineno}"
+        raise Raised(f"raises {type(error).__name__}: {text}", where, excuse=excuse) from error
+
+
+class Candidate:
+    def __init__(self, component: Component, entry: Callable[..., Any], library: Library) -> None:
+        self.component, self.library, self._entry = component, library, entry
+        self._maps: dict[Config, WeightMap] = {}
+        self._taken = () if component.fields is None else read_fields(entry, component.fields)
+        self.fields = CONFIG_FIELDS if "config" in self._taken else frozenset(self._taken)
+        block = self.build(SAMPLE)
+        self.interface = read_interface(component.name, block.call, component.fewest_arguments)
+        self.has_loss = block.loss is not None
+        self.has_modes = library.has_modes(block.module)
+        self.parameter_names = tuple(self.weight_map(SAMPLE).shapes)
+
+    def takes(self, *keywords: str) -> bool:
+        """Whether it takes any of them."""
+        return not self.interface.keywords.isdisjoint(keywords)
+
+    def build(self, config: Config) -> Block[Any]:
+        if self.component.fields is None:
+            return Block(None, self._entry)
+        values = {
+            name: config if name == "config" else getattr(config, name) for name in self._taken
+        }
+        with target_code():
+            block = self._entry(**values)
+        if not isinstance(block, Block):
+            raise Unverifiable(
+                f"the adapter's function returns {type(block).__name__}; "
+                "it should return Block(module, call, weights)"
+            )
+        return block
+
+    def weight_map(self, config: Config) -> WeightMap:
+        if config not in self._maps:
+            block = self.build(config)
+            try:
+                with target_code():
+                    self._maps[config] = WeightMap(block, self.library)
+            except Raised as error:
+                raise Unverifiable(f"the adapter's weights {error.message}") from error
+        return self._maps[config]
+
+
+class Instance:
+    """A candidate built at one case's size, holding that case's parameters."""
+
+    def __init__(self, candidate: Candidate, case: Case, dtype: DType) -> None:
+        self.candidate, self.dtype, self.library = candidate, dtype, candidate.library
+        self._map, self.block = candidate.weight_map(case.config), candidate.build(case.config)
+        with target_code():
+            self.library.load(self.block.module, self._map.to_module(case.weights), dtype)
+
+    def natives(self, case: Case) -> dict[str, Any]:
+        return {
+            name: self.library.array(x, self.dtype, strided=case.strided and name in case.arguments)
+            for name, x in case.arrays().items()
+        }
+
+    def call(self, case: Case, natives: dict[str, Any], path: Path = EVALUATION) -> Any:
+        """The implementation's own result."""
+        interface, called = self.candidate.interface, case.changed(natives)
+        keywords = {name: False if name in _FLAGS else None for name in interface.required}
+        keywords |= {**called.keywords, **({path.keyword: True} if path.keyword else {})}
+        mode = self.library.mode(
+            self.block.module, training=path.training, gradients=path.gradients
+        )
+        with target_code(_excuse(case)), mode:
+            return self.candidate.component.invoke(self.block, called, interface.arity, keywords)
+
+    def read(self, native: Any, shape: tuple[int, ...]) -> Array:
+        try:
+            output = self.library.numpy(native)
+        except (TypeError, ValueError) as error:
+            raise Violation(f"returns {type(native).__name__}, not an array") from error
+        if output.shape != shape:
+            raise Violation("returns the wrong shape", f"got {output.shape}, expected {shape}")
+        return output
+
+    def gradients(
+        self, case: Case, upstream: Array, path: Path = EVALUATION
+    ) -> tuple[Array, dict[str, Array]]:
+        """The output, and the gradient of Σ(output · upstream). What is not reached gets zeros."""
+        library, natives = self.library, self.natives(case)
+        inputs = {}
+        for name in case.leaves().keys() & case.arguments.keys():
+            inputs[name], natives[name] = library.watch(natives[name])
+        native = self.call(case, natives, path)
+        output = self.read(native, upstream.shape)
+        own = library.parameters(self.block.module)
+        leaves = [*inputs.values(), *own.values()]
+        with target_code(_excuse(case)):
+            seed = library.array(upstream, self.dtype, strided=case.strided)
+            found = library.gradients(native, seed, leaves)
+        values = [
+            np.zeros(tuple(leaf.shape)) if gradient is None else library.numpy(gradient)
+            for leaf, gradient in zip(leaves, found, strict=True)
+        ]
+        gradients = dict(sorted(zip(inputs, values, strict=False)))
+        gradients |= self._map.to_spec(dict(zip(own, values[len(inputs) :], strict=True)))
+        return case.judged(output), gradients
+
+
+def _excuse(case: Case) -> str:
+    return "the arrays were not contiguous" if case.strided else ""

@@ -1,0 +1,169 @@
+"""The requirements that every component of arrays shares."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from transformer_conformance.cases import take
+from transformer_conformance.checks import needs
+from transformer_conformance.component import Check, Regime
+from transformer_conformance.draw import DISTINCT
+from transformer_conformance.findings import Uninformative, Violation, WrongParameters
+from transformer_conformance.oracle.evaluation import OUTPUT
+from transformer_conformance.trial import Trial
+
+ANY: Regime = {}
+STRIDED: Regime = {**DISTINCT, "strided": [True]}
+WIDE: Regime = {"least width": [8]}
+"""Below this width a norm's gradient is mostly cancellation, even in correct code."""
+
+
+def _shape(trial: Trial) -> None:
+    trial.run(trial.case())
+
+
+def _dtype(trial: Trial) -> None:
+    case = trial.case()
+    native, instance = trial.call(case), trial.instance(case)
+    instance.read(native, trial.oracle.output(case).shape)
+    if (found := instance.library.dtype_name(native)) != trial.dtype.name:
+        raise Violation(f"returns {found} when run in {trial.dtype.name}")
+
+
+def _inputs_untouched(trial: Trial) -> None:
+    case = trial.case()
+    instance = trial.instance(case)
+    for path in trial.paths(case):
+        natives = instance.natives(case)
+        instance.call(case, natives, path)
+        for name, native in natives.items():
+            if not np.array_equal(instance.library.numpy(native), case[name]):
+                raise Violation(f"overwrites its argument {name} {path.name}")
+
+
+def matches_reference(trial: Trial) -> None:
+    case = trial.case()
+    trial.require_reference(case, trial.run(case), "output differs from the reference")
+
+
+def stays_near_reference(trial: Trial) -> None:
+    """For inputs so hard that the budget is wide, where the usual fault is NaN."""
+    case = trial.case()
+    got = {OUTPUT: trial.run(case)}
+    trial.require_close(trial.budget(case), got, "output differs from the reference")
+
+
+def _gradients(trial: Trial) -> None:
+    case = trial.case()
+    upstream = trial.upstream(case)
+    _, got = trial.instance(case).gradients(case, upstream)
+    budget = trial.oracle.gradient_budget(case, upstream, trial.dtype)
+    trial.require_close(budget, got, "the gradient of {name} differs from the reference")
+    if not budget.rejects({name: np.zeros(x.shape) for name, x in got.items()}):
+        raise Uninformative(f"{trial.dtype.name} is too coarse to judge these gradients")
+
+
+def _parameters_learn(trial: Trial) -> None:
+    case = trial.case()
+    upstream = trial.upstream(case)
+    _, got = trial.instance(case).gradients(case, upstream)
+    unreached = [name for name in case.weights if not got[name].any()]
+    if unreached:
+        # Some gradients are rightly zero: that of b_k always, and that of w_q with a single key.
+        budget = trial.oracle.gradient_budget(case, upstream, trial.dtype)
+        dead = [
+            name for name in unreached if budget.worst({name: got[name]}).units > budget.allowed
+        ]
+        if dead:
+            raise Violation(f"no gradient reaches {', '.join(dead[:4])}")
+
+
+def _paths_agree(trial: Trial) -> None:
+    case = trial.case()
+    first, *others = trial.paths(case)
+    if not others:
+        raise Uninformative("it has one code path")
+    usual = trial.run(case, first)
+    for path in others:
+        message = f"output {path.name} differs from the usual path's"
+        trial.require_same(case, trial.run(case, path), usual, message)
+
+
+def _batch_independent(trial: Trial) -> None:
+    case = trial.case()
+    sample = [int(trial.rng.integers(case.size("batch")))]
+    together = take(trial.run(case), case.output_axes, "batch", sample)
+    alone = case.take("batch", sample)
+    message = "a sample's output changes with its batch mates"
+    trial.require_same(alone, together, trial.run(alone), message)
+
+
+def _equivariant(trial: Trial) -> None:
+    case = trial.case()
+    output = trial.run(case)
+    present = {axis for axes in case.axes.values() for axis in axes}
+    for axis in sorted(present & {"length", "queries", "keys", "source"}):
+        order = np.roll(trial.rng.permutation(case.size(axis)), 1)
+        case, output = case.take(axis, order), take(output, case.output_axes, axis, order)
+    message = "reordering the positions does more than reorder the output; it is off"
+    trial.require_same(case, trial.run(case), output, message)
+
+
+def _parameters(trial: Trial) -> None:
+    try:
+        config = trial.case().config
+    except WrongParameters as error:
+        raise Violation(error.fault) from None
+    for name, values in trial.candidate.weight_map(config).initial().items():
+        if not np.isfinite(values).all():
+            raise Violation(f"a new module's {name} is not finite")
+
+
+def _as_declared(trial: Trial) -> None:
+    for name in sorted(trial.expected.keys() & trial.choices.keys()):
+        if trial.choices[name] != trial.expected[name]:
+            raise Violation(
+                f"has {name}={trial.choices[name]}, not {trial.expected[name]} as declared"
+            )
+
+
+def formula(requirement: str, *regimes: Regime, effort: float = 1) -> Check:
+    every = (ANY, *regimes)
+    return Check(
+        requirement, matches_reference, every, every_dtype=True, is_formula=True, effort=effort
+    )
+
+
+def gradients(*regimes: Regime, effort: float = 0.5) -> Check:
+    wanted = [needs.gradients]
+    return Check(
+        "GEN-4", _gradients, regimes, wanted, every_dtype=True, after_formula=True, effort=effort
+    )
+
+
+def paths(*regimes: Regime, effort: float = 1) -> Check:
+    return Check("GEN-5", _paths_agree, (ANY, *regimes), every_dtype=True, effort=effort)
+
+
+_BOTH: Sequence[Regime] = (ANY, DISTINCT)
+_BATCHES: Sequence[Regime] = ({"batch": [2, 3]}, {**DISTINCT, "padding": ["right"]})
+_UNORDERED: Sequence[Regime] = [{**regime, "pattern": ["full", "random"]} for regime in _BOTH]
+
+SHAPE = Check("GEN-1", _shape, _BOTH)
+DTYPE = Check("GEN-2", _dtype, every_dtype=True, effort=0.25)
+UNTOUCHED = Check("GEN-3", _inputs_untouched, _BOTH, effort=0.5)
+BATCH = Check("GEN-6", _batch_independent, _BATCHES)
+PARAMETERS = Check("GEN-7", _parameters, _BOTH, effort=0.5)
+LEARNS = Check(
+    "GEN-8",
+    _parameters_learn,
+    [{**DISTINCT, **WIDE, "padding": [where]} for where in ("none", "right")],
+    [needs.gradients],
+    after_formula=True,
+    effort=0.25,
+)
+EQUIVARIANT = Check("GEN-9", _equivariant, _UNORDERED, [needs.no_built_in_causality])
+DECLARED = Check("GEN-10", _as_declared, effort=0, only_if_declared=True)
+
+CALLS = (SHAPE, DTYPE, UNTOUCHED, BATCH)
+"""What holds of any function of a batch."""

@@ -1,0 +1,207 @@
+"""The whole model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from transformer_conformance.candidate import CACHED, Candidate
+from transformer_conformance.cases import Case
+from transformer_conformance.checks import dropout, general, masking, needs
+from transformer_conformance.checks.embeddings import POSITION_VARIANTS
+from transformer_conformance.checks.layers import LAYER_PROBES, LAYER_VARIANTS, LEAST_WIDTH, TINY
+from transformer_conformance.checks.training import LOSS_VARIANTS
+from transformer_conformance.component import Check, Component, Need, Regime, Search, call_block
+from transformer_conformance.draw import DISTINCT
+from transformer_conformance.dtypes import Array
+from transformer_conformance.findings import Unverifiable
+from transformer_conformance.masks import draw_padding
+from transformer_conformance.strategies import draw_config, draw_scale, draw_weights
+from transformer_conformance.trial import Trial
+from transformer_reference.substitution import Reference
+from transformer_spec import END, PAD, UNKNOWN, Block
+from transformer_spec.variants import Choices
+
+_LENGTH = ("batch", "length")
+
+
+def _stacks(candidate: Candidate) -> Choices:
+    has = {name.partition(".")[0] for name in candidate.parameter_names} & {"encoder", "decoder"}
+    return {"stacks": f"{has.pop()}_only" if len(has) == 1 else "both"}
+
+
+def _has(stack: str) -> Need:
+    def need(candidate: Candidate, choices: Choices) -> str | None:
+        return None if choices.get("stacks") in ("both", f"{stack}_only") else f"has no {stack}"
+
+    return need
+
+
+def _has_loss(candidate: Candidate, choices: Choices) -> str | None:
+    return None if candidate.has_loss else "the Block has no loss"
+
+
+def _draw(trial: Trial) -> Case:
+    draw, stacks = trial.draw, trial.choices.get("stacks", "both")
+    if stacks == "both" and trial.candidate.interface.arity < 2:
+        raise Unverifiable("a model of two stacks is called with (source, decoder_input)")
+    batch, vocabulary = draw.size("batch", 3), draw.size("vocab_size", 14, 11)
+    layers = draw.pick("layers", [1, 2])
+    config = draw_config(
+        trial, least_width=LEAST_WIDTH, even=True, layers=layers, vocab_size=vocabulary
+    )
+
+    def tokens(axis: str, padding: str) -> Array:
+        ids = trial.rng.integers(END + 1, vocabulary, (batch, draw.size(axis, 5)))
+        return np.where(draw_padding(trial, batch, ids.shape[1], padding), ids, PAD)
+
+    # Implementations rightly differ on the positions that follow a pad, so a case that is
+    # compared with the reference has its padding on the right.
+    padding = draw.directed("pads", None) or draw.pick("padding", ["none", "right"])
+    case = Case({}, config=config, weights=draw_weights(trial, config, draw_scale(trial)))
+    if stacks == "encoder_only":
+        return replace(
+            case,
+            arguments={"source": tokens("length", padding)},
+            axes={"source": _LENGTH},
+            output_axes=(*_LENGTH, "d_model"),
+            real_queries=lambda case: case["source"] != PAD,
+        )
+    arguments: dict[str, Any] = {"source": tokens("source", padding)} if stacks == "both" else {}
+    smoothing = draw.directed("smoothing", None)
+    name = "decoder_input" if smoothing is None else "target"
+    arguments[name] = tokens("length", "none" if smoothing is None else padding)
+    axes = {key: ("batch", "source") if key == "source" else _LENGTH for key in arguments}
+    if smoothing is not None:
+        return replace(case, arguments={**arguments, "smoothing": smoothing}, axes=axes)
+    return replace(case, arguments=arguments, axes=axes, output_axes=(*_LENGTH, "vocab_size"))
+
+
+def _invoke(block: Block[Any], case: Case, arity: int, keywords: Mapping[str, Any]) -> Any:
+    if block.loss and "target" in case.arguments:
+        return block.loss(*case.arguments.values())
+    return call_block(block, case, arity, keywords)
+
+
+def _formula(ref: Reference, case: Case, choices: Choices) -> Any:
+    weights, config, given = case.weights, case.config, case.arguments
+    if choices.get("stacks") == "encoder_only":
+        return ref.encode(weights, given["source"], config)
+    tokens = ref.shift_right(given["target"]) if "target" in given else given["decoder_input"]
+    if "source" in given:
+        logits = ref.transformer(weights, given["source"], tokens, config)
+    else:
+        logits = ref.decoder_only(weights, tokens, config)
+    if "target" in given:
+        return ref.label_smoothed_loss(logits, given["target"], given["smoothing"])
+    return logits
+
+
+def _sight(trial: Trial, case: Case) -> dict[str, Array]:
+    batch, length = case.size("batch"), case.size("length")
+    found = {}
+    if "decoder_input" in case.arguments:
+        found["length"] = np.tile(np.tri(length, dtype=bool), (batch, 1, 1))
+    if "source" in case.arguments:
+        found[case.axes["source"][1]] = np.repeat(case["source"][:, None, :] != PAD, length, axis=1)
+    return found
+
+
+def _cache_agrees(trial: Trial) -> None:
+    case = trial.case()
+    message = "decoding one position at a time differs from the full pass"
+    trial.require_same(case, trial.run(case, CACHED), trial.run(case), message)
+
+
+def _pads_are_unseen(trial: Trial) -> None:
+    case = trial.case()
+    name = (
+        "source_embedding.table" if "source_embedding.table" in case.weights else "embedding.table"
+    )
+    table = case.weights[name].copy()
+    table[PAD] = trial.normal(table.shape[1])
+    before, after = trial.run(case), trial.run(case.changed({name: table}))
+    if "vocab_size" in case.output_axes:
+        after[..., PAD] = before[..., PAD]  # A tied table also gives the logit of PAD.
+    trial.require_same(case, after, before, "the embedding of PAD changes the output")
+
+
+def _future_gets_no_gradient(trial: Trial) -> None:
+    """Ids have no gradient, but the rows of the table that only the future uses do."""
+    case = trial.case()
+    length = case.size("length")
+    own = END + 2 + np.arange(length)
+    changes = {"decoder_input": own[None], "source": np.full((1, 2), END + 1)}
+    case, query = case.changed(changes), trial.rng.integers(length - 1)
+    upstream = np.zeros((1, length, case.config.vocab_size))
+    upstream[0, : query + 1, UNKNOWN] = 1
+    _, gradients = trial.instance(case).gradients(case, upstream)
+    future = np.isin(np.arange(case.config.vocab_size), own[query + 1 :])[:, None]
+    masking.require_no_gradient(trial, "decoder_input", gradients["embedding.table"], future)
+
+
+_DEEP: Regime = {**DISTINCT, "layers": [2], "padding": ["right"]}
+_SEVERAL: Regime = {**masking.SEVERAL, "layers": [2]}
+_LOSS: Regime = {**DISTINCT, "smoothing": [0.1, 0.3]}
+_DECODER = _has("decoder")
+
+COMPONENTS = [
+    Component(
+        name="transformer",
+        draw=_draw,
+        formula=_formula,
+        fields=("vocab_size", "layers", "d_model", "heads"),
+        fewest_arguments=1,
+        invoke=_invoke,
+        sight=_sight,
+        structure=_stacks,
+        searches=[
+            Search(
+                [*LAYER_VARIANTS, *POSITION_VARIANTS], [{**p, "layers": [1]} for p in LAYER_PROBES]
+            ),
+            Search(LOSS_VARIANTS, [{**_LOSS, "padding": ["none"]}], [_has_loss, _DECODER]),
+        ],
+        observe=dropout.observe_inner_dropout,
+        checks=[
+            general.PARAMETERS,
+            *general.CALLS,
+            general.formula("MOD-1", _DEEP, TINY, effort=0.5),
+            general.gradients({**_DEEP, **general.WIDE}, effort=0.25),
+            general.LEARNS,
+            general.paths({**_DEEP, "heads": [2, 4]}, effort=0.25),
+            Check(
+                "MOD-2",
+                _cache_agrees,
+                [_SEVERAL],
+                [needs.takes("cached"), _DECODER],
+                every_dtype=True,
+                effort=0.5,
+            ),
+            Check(
+                "MOD-3",
+                _pads_are_unseen,
+                [{**_SEVERAL, "pads": [where]} for where in ("right", "left", "inner")],
+                [_has("encoder")],
+                effort=0.5,
+            ),
+            Check(
+                "MOD-4",
+                general.matches_reference,
+                [_LOSS],
+                [_has_loss, _DECODER],
+                after_formula=True,
+            ),
+            replace(masking.PADDING, needs=(), effort=1),
+            Check("MSK-4", masking.unseen_future, [_SEVERAL], [_DECODER]),
+            Check(
+                "MSK-5",
+                _future_gets_no_gradient,
+                [{**_SEVERAL, "batch": [1]}],
+                [_DECODER, needs.gradients],
+            ),
+            *dropout.IN_LAYERS,
+            general.DECLARED,
+        ],
+    )
+]

@@ -1,0 +1,33 @@
+"""What a check asks of a candidate before it applies."""
+
+from transformer_conformance.candidate import Candidate
+from transformer_conformance.component import Need
+from transformer_conformance.masks import always_causal
+from transformer_spec.variants import Choices
+
+
+def takes(*keywords: str) -> Need:
+    return lambda candidate, _: None if candidate.takes(*keywords) else f"takes no {keywords[0]}"
+
+
+MASKS = takes("mask", "key_mask", "float_mask", "memory_mask")
+
+
+def gradients(candidate: Candidate, choices: Choices) -> str | None:
+    return None if candidate.library.differentiable else "its library has no gradients"
+
+
+def causality(candidate: Candidate, choices: Choices) -> str | None:
+    if always_causal(choices) or candidate.takes("mask", "float_mask", "causal"):
+        return None
+    return "takes no mask"
+
+
+def no_built_in_causality(candidate: Candidate, choices: Choices) -> str | None:
+    return "it is always causal" if always_causal(choices) else None
+
+
+def dropout(candidate: Candidate, choices: Choices) -> str | None:
+    if "dropout" not in candidate.fields:
+        return "takes no dropout"
+    return None if candidate.has_modes else "has no training mode"

@@ -1,0 +1,82 @@
+"""All that the runner knows about a component and its checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from transformer_conformance.cases import Case
+from transformer_conformance.dtypes import Array
+from transformer_conformance.oracle.evaluation import Formula
+from transformer_spec import Block
+from transformer_spec.variants import Choices
+
+if TYPE_CHECKING:
+    from transformer_conformance.candidate import Candidate
+    from transformer_conformance.trial import Trial
+
+Regime = Mapping[str, Sequence[Any]]
+"""Directs a case: for some of its labelled draws, the only options."""
+
+Need = Callable[["Candidate", Choices], str | None]
+"""Why a check does not apply to a candidate, or None if it does."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """`test` raises a `Violation`. Hypothesis runs it on cases from each regime in turn."""
+
+    requirement: str
+    test: Callable[[Trial], None]
+    regimes: Sequence[Regime] = ({},)
+    needs: Sequence[Need] = ()
+    every_dtype: bool = False
+    is_formula: bool = False
+    after_formula: bool = False
+    """It compares with the reference, so under a wrong formula it would blame the wrong thing."""
+    only_if_declared: bool = False
+    """It is left out unless the user has declared a variant that concerns the component."""
+    effort: float = 1
+    """Scales the profile's number of cases."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """Variants that show in the output, and the cases that tell their values apart."""
+
+    variants: Sequence[str]
+    probes: Sequence[Regime]
+    needs: Sequence[Need] = ()
+
+
+def call_block(block: Block[Any], case: Case, arity: int, keywords: Mapping[str, Any]) -> Any:
+    """The last argument fills any further places: self-attention passes one array three times."""
+    arguments = list(case.arguments.values())
+    arguments += arguments[-1:] * (arity - len(arguments))
+    return block.call(*arguments[:arity], **keywords)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Component:
+    name: str
+    draw: Callable[[Trial], Case]
+    formula: Formula
+    checks: Sequence[Check]
+
+    fields: tuple[str, ...] | None = None
+    """For a Block, the fields of Config that its builder must take. None for a plain function."""
+    fewest_arguments: int | None = None
+    invoke: Callable[[Block[Any], Case, int, Mapping[str, Any]], Any] = call_block
+    dtypes: Sequence[str] | None = None
+    """The only dtypes that make sense; none at all if its arguments are not arrays."""
+    sight: Callable[[Trial, Case], Mapping[str, Array]] | None = None
+    """For each axis of keys, which of them each query may see: (batch, queries, keys)."""
+
+    structure: Callable[[Candidate], Choices] | None = None
+    """The variants that its signature or its parameters settle, beyond the optional parameters."""
+    searches: Sequence[Search] = ()
+    observe: Callable[[Callable[[Regime], Trial]], Choices] | None = None
+    """The variants that show only in its behaviour."""
+    inherits: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Variants that it may take only if one of these other components does."""

@@ -1,0 +1,40 @@
+"""The floating-point formats that are judged."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    numpy: Any
+    roundoff: float
+    underflow: float
+    """What a result near zero may lose: a subnormal's step, or all where hardware flushes."""
+    largest: float
+
+    def round(self, values: Array) -> Array:
+        """The nearest values of this format, as float64. Ids and masks pass through."""
+        if values.dtype.kind != "f":
+            return values
+        return values.astype(self.numpy).astype(np.float64)
+
+
+FLOAT32 = DType("float32", np.float32, 2.0**-24, 2.0**-126, 3.4e38)
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        FLOAT32,
+        # Correct float64 code often holds a float32 constant or table, so it gets that budget.
+        DType("float64", np.float64, FLOAT32.roundoff, FLOAT32.underflow, FLOAT32.largest),
+        DType("bfloat16", ml_dtypes.bfloat16, 2.0**-8, 2.0**-126, 3.3e38),
+        DType("float16", np.float16, 2.0**-11, 2.0**-24, 65504.0),
+    )
+}

@@ -1,0 +1,237 @@
+"""One component of one target: binding it, naming its variants and running its checks."""
+
+import shlex
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+
+from transformer_conformance.candidate import Candidate
+from transformer_conformance.component import Check, Component
+from transformer_conformance.draw import Draw
+from transformer_conformance.dtypes import DTYPES
+from transformer_conformance.explore import Counterexample, explore, scratch_storage
+from transformer_conformance.findings import Unverifiable, Violation
+from transformer_conformance.identify import identify
+from transformer_conformance.libraries.base import Library
+from transformer_conformance.oracle.evaluation import Oracle
+from transformer_conformance.report import CheckResult, ComponentReport, Finding
+from transformer_conformance.settings import PROFILES, Settings
+from transformer_conformance.targets import Target
+from transformer_conformance.trial import Trial
+from transformer_spec.requirements import requirements
+from transformer_spec.variants import VARIANTS, Choices
+
+Job = tuple[Check, str | None]
+"""A check and a dtype; None where the component takes no arrays."""
+
+
+class Examination:
+    """Everything is done on first use and once, so that pytest can ask for one job at a time."""
+
+    def __init__(
+        self,
+        component: Component,
+        target: Target,
+        library: Library,
+        settings: Settings,
+        choices_of: Callable[[str], Choices],
+    ) -> None:
+        assert target.adapter
+        self.component, self.target, self.library = component, target, library
+        self.settings, self.expected = settings, settings.expected(component.name)
+        self._entry, self._choices_of = target.adapter.components[component.name], choices_of
+        self._results: dict[tuple[str, str | None], CheckResult] = {}
+
+        asked = tuple(dict.fromkeys(settings.dtypes or target.adapter.dtypes))
+        self._claimed = asked or library.dtypes[:1]
+        tried = sorted(asked, key=list(DTYPES).index) or library.dtypes
+        self._dtypes: list[str | None] = [
+            name for name in tried if component.dtypes is None or name in component.dtypes
+        ]
+        if component.dtypes == ():
+            self._dtypes = [None]
+
+    def jobs(self) -> list[Job]:
+        wanted = self.settings.checks
+        checks = [c for c in self.component.checks if not wanted or c.requirement in wanted]
+        if not (self.expected and self.expected.keys() & self.choices.keys()):
+            checks = [c for c in checks if not c.only_if_declared]
+        return [(c, d) for c in checks for d in self._dtypes[: None if c.every_dtype else 1]]
+
+    def report(self) -> ComponentReport:
+        results = tuple(self.result(*job) for job in self.jobs())
+        return ComponentReport(
+            component=self.component.name,
+            target=self.target.name,
+            conventions=self._conventions(),
+            variants=self.departures,
+            unexpected=self.unexpected,
+            checks=results,
+        )
+
+    def result(self, check: Check, dtype: str | None) -> CheckResult:
+        key = check.requirement, dtype
+        if key not in self._results:
+            try:
+                with _quiet(), scratch_storage():
+                    self._results[key] = self._run(check, dtype)
+            except Unverifiable as reason:
+                self._results[key] = CheckResult(
+                    requirement=key[0], dtype=dtype, status="unverified", reason=str(reason)
+                )
+        return self._results[key]
+
+    @property
+    def departures(self) -> Choices:
+        return {n: value for n, value in self.choices.items() if value != VARIANTS[n].default}
+
+    @property
+    def unexpected(self) -> tuple[str, ...]:
+        return tuple(name for name in self.departures if name not in self.expected)
+
+    @cached_property
+    def choices(self) -> Choices:
+        if not isinstance(self._candidate, Candidate) or not self._dtypes:
+            return {}
+        given = {}
+        for name, others in self.component.inherits.items():
+            default = VARIANTS[name].default
+            found = (self._choices_of(other).get(name, default) for other in others)
+            fallback = self.expected.get(name, default)
+            given[name] = next((value for value in found if value != default), fallback)
+        # Close variants are told apart best in a precise dtype, whichever is to be judged.
+        dtypes = [DTYPES[self.library.dtypes[0]], DTYPES[self._dtypes[0] or "float32"]]
+        with _quiet(), self.library.seeded(0):
+            try:
+                return identify(self._candidate, dtypes, given, self.expected)
+            except Unverifiable:
+                return {}
+
+    @cached_property
+    def _candidate(self) -> Candidate | Violation | Unverifiable:
+        try:
+            with _quiet(), self.library.seeded(0):
+                return Candidate(self.component, self._entry, self.library)
+        except (Violation, Unverifiable) as error:
+            return error
+
+    def _run(self, check: Check, dtype: str | None) -> CheckResult:
+        candidate, requirement = self._candidate, check.requirement
+        if isinstance(candidate, Unverifiable):
+            raise candidate
+        if isinstance(candidate, Violation):
+            finding = self._finding(check, self._dtypes[0], Counterexample(candidate, {}, (0, 0)))
+            return CheckResult(
+                requirement=requirement, dtype=dtype, status="broken", finding=finding
+            )
+        if reason := self._obstacle(candidate, check, dtype):
+            return CheckResult(
+                requirement=requirement, dtype=dtype, status="not run", reason=reason
+            )
+
+        oracle = Oracle(self.component.formula, self.choices)
+
+        def make_trial(draw: Draw) -> Trial:
+            return Trial(candidate, oracle, DTYPES[dtype or "float32"], draw, self.expected)
+
+        job = f"{self.settings.seed} {self.component.name} {requirement} {dtype}"
+        found = explore(
+            check, make_trial, PROFILES[self.settings.profile], zlib.crc32(job.encode())
+        )
+        example = found.broken or found.excused
+        status = "broken" if example else "passed" if found.cases else "not run"
+        if status == "not run" and check.is_formula and dtype == self._dtypes[0]:
+            status = "unverified"
+        return CheckResult(
+            requirement=requirement,
+            dtype=dtype,
+            status=status,
+            cases=found.cases,
+            budget_used=0.0 if example else found.worst,
+            reason="" if example or found.cases else found.uninformative,
+            finding=self._finding(check, dtype, example) if example else None,
+        )
+
+    def _obstacle(self, candidate: Candidate, check: Check, dtype: str | None) -> str | None:
+        """Why running this job would say nothing new, or nothing true."""
+        for need in check.needs:
+            if reason := need(candidate, self.choices):
+                return reason
+        main = self._dtypes[0]
+        if dtype != main and self._is_broken(check, main):
+            return f"in other dtypes, being broken in {main}"
+        for formula in self.component.checks:
+            if check.after_formula and formula.is_formula and self._is_broken(formula, dtype):
+                where = "" if self._is_broken(formula, main) else f" in {dtype}"
+                return f"{formula.requirement} must hold first{where}"
+        return None
+
+    def _is_broken(self, check: Check, dtype: str | None) -> bool:
+        """In `dtype` or in the main one, and with no excuse."""
+        findings = (self.result(check, name).finding for name in (self._dtypes[0], dtype))
+        return any(finding and not finding.excused for finding in findings)
+
+    def _finding(self, check: Check, dtype: str | None, example: Counterexample) -> Finding:
+        violation, note = example.violation, ""
+        if violation.excuse:
+            note = violation.excuse
+        elif dtype and dtype not in self._claimed:
+            note = f"nobody asked for {dtype}; with --dtype {dtype} it counts"
+        elif requirements()[check.requirement].level == "SHOULD":
+            note = "the requirement is a SHOULD"
+        picks = ", ".join(f"{label}={value}" for label, value in example.picks.items())
+        return Finding(
+            requirement=check.requirement,
+            verdict="fragile" if note else "fails",
+            message=violation.message,
+            dtype=dtype,
+            smallest=": ".join(part for part in (picks, violation.detail) if part),
+            replay=self._replay(check, dtype),
+            note=note,
+            excused=bool(violation.excuse),
+        )
+
+    def _replay(self, check: Check, dtype: str | None) -> str:
+        settings = self.settings
+        dtypes = [dtype] if dtype else []
+        if self.target.live:
+            options = {
+                "components": [self.component.name],
+                "checks": [check.requirement],
+                "dtypes": dtypes,
+                "seed": settings.seed,
+                "profile": settings.profile,
+                "device": settings.device,
+                "expect": self.expected,
+            }
+            arguments = ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
+            return f"verify(adapter, {arguments})"
+        words = ["tspec", "verify", self.target.name, "--component", self.component.name]
+        words += ["--check", check.requirement, *(w for d in dtypes for w in ("--dtype", d))]
+        words += ["--seed", str(settings.seed)]
+        words += ["--profile", settings.profile] * (settings.profile != "standard")
+        words += ["--device", settings.device] if settings.device else []
+        words += [w for name, v in self.expected.items() for w in ("--expect", f"{name}={v}")]
+        return shlex.join(words)
+
+    def _conventions(self) -> dict[str, object]:
+        candidate = self._candidate
+        if not isinstance(candidate, Candidate):
+            return {}
+        interface = candidate.interface
+        return {
+            "call": f"({', '.join([*interface.positional, *sorted(interface.keywords)])})",
+            "fields": sorted(candidate.fields),
+            "dtypes": [name for name in self._dtypes if name],
+        }
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hard inputs make correct code warn, and a caller's filters must not turn that to failure."""
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        yield

@@ -1,0 +1,138 @@
+"""Hypothesis looks for a case that breaks a check, and shrinks it."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import hypothesis
+from hypothesis import HealthCheck, Phase, strategies
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from transformer_conformance.component import Check, Regime
+from transformer_conformance.draw import Draw
+from transformer_conformance.findings import Uninformative, Violation
+from transformer_conformance.trial import Trial
+
+_SHRINK_ATTEMPTS = 60
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    violation: Violation
+    picks: dict[str, object]
+    order: tuple[int, int]
+    """Smaller is simpler."""
+
+
+@dataclass
+class Exploration:
+    cases: int = 0
+    worst: float = 0.0
+    uninformative: str = ""
+    broken: Counterexample | None = None
+    excused: Counterexample | None = None
+    """Kept aside, so that it does not hide a case that has no excuse."""
+    attempts: int = 0
+    """Cases tried since the first that broke."""
+
+
+class _Enough(BaseException):
+    """Stops Hypothesis, which has no limit of its own on shrinking that is this short."""
+
+
+def explore(
+    check: Check, make_trial: Callable[[Draw], Trial], cases: int, seed: int
+) -> Exploration:
+    found = Exploration()
+    for index, regime in enumerate(check.regimes):
+        # Hypothesis always begins with the simplest case, which can show little.
+        count = 1 + math.ceil(cases * check.effort)
+        _explore_regime(check, regime, make_trial, count, seed + index, found)
+        if found.broken:
+            # Distinct sizes help to find a fault, but the smallest case need not have them.
+            relaxed = {label: options for label, options in regime.items() if label != "sizes"}
+            if relaxed != regime:
+                found.attempts = 0
+                _explore_regime(check, relaxed, make_trial, _SHRINK_ATTEMPTS // 2, seed, found)
+            break
+    return found
+
+
+def _explore_regime(
+    check: Check,
+    regime: Regime,
+    make_trial: Callable[[Draw], Trial],
+    count: int,
+    seed: int,
+    found: Exploration,
+) -> None:
+    errors: list[Exception] = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate, Phase.shrink],
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(strategies.data())
+    def attempt(data: strategies.DataObject) -> None:
+        found.attempts += found.broken is not None
+        if found.attempts > _SHRINK_ATTEMPTS:
+            raise _Enough
+        indices: list[int] = []
+
+        def choose(options: int) -> int:
+            indices.append(data.draw(strategies.sampled_from(range(options))))
+            return indices[-1]
+
+        trial = make_trial(Draw(choose, regime, seed))
+        try:
+            with trial.candidate.library.seeded(int(trial.rng.integers(2**32))):
+                check.test(trial)
+        except Uninformative as reason:
+            found.uninformative = str(reason)
+        except Violation as violation:
+            example = Counterexample(
+                violation, trial.draw.picks, (sum(trial.draw.sizes), sum(indices))
+            )
+            if violation.excuse:
+                found.excused = _simpler(found.excused, example)
+                return
+            found.cases += found.broken is None
+            found.broken = _simpler(found.broken, example)
+            raise
+        except hypothesis.errors.HypothesisException:
+            raise
+        except Exception as error:  # The suite's own, or an adapter that cannot be used.
+            errors.append(error)
+            raise _Enough from None
+        else:
+            found.cases += found.broken is None
+        found.worst = max(found.worst, trial.worst)
+
+    # An implementation that is random where it should not be makes a case fail only sometimes.
+    with suppress(_Enough, Violation, hypothesis.errors.Flaky):
+        attempt()
+    if errors:
+        raise errors[0]
+
+
+def _simpler(old: Counterexample | None, new: Counterexample) -> Counterexample:
+    return new if old is None or new.order < old.order else old
+
+
+@contextmanager
+def scratch_storage() -> Iterator[None]:
+    """Keep Hypothesis from writing its caches into the user's folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        set_hypothesis_home_dir(folder)
+        try:
+            yield
+        finally:
+            set_hypothesis_home_dir(None)

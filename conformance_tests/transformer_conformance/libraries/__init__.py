@@ -1,0 +1,18 @@
+"""The array libraries that an implementation may be written in."""
+
+from transformer_conformance.libraries.base import Library
+from transformer_spec import InputError
+from transformer_spec.errors import torch_extra
+
+
+def load_library(name: str, device: str | None) -> Library:
+    if name == "numpy":
+        from transformer_conformance.libraries.numpy_library import NumPyLibrary
+
+        return NumPyLibrary(device)
+    if name == "torch":
+        with torch_extra():
+            from transformer_conformance.libraries.torch_library import TorchLibrary
+
+        return TorchLibrary(device)
+    raise InputError(f"an adapter's library is 'numpy' or 'torch', not {name!r}")

@@ -1,0 +1,47 @@
+"""What the suite needs from an array library."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from transformer_conformance.dtypes import Array, DType
+
+
+class Library(Protocol):
+    device: str
+    dtypes: tuple[str, ...]
+    """Those tried by default. Code in this library is taken to claim the first."""
+    differentiable: bool
+
+    def array(self, values: Array, dtype: DType, *, strided: bool = False) -> Any:
+        """A native copy. Real numbers take `dtype`; ids and masks keep their kind."""
+
+    def numpy(self, native: Any) -> Array:
+        """A float64 copy. Raises TypeError or ValueError if `native` is no array or number."""
+
+    def dtype_name(self, native: Any) -> str: ...
+
+    def parameters(self, module: Any) -> dict[str, Any]:
+        """The module's arrays, by its own names for them."""
+
+    def is_trainable(self, parameter: Any) -> bool:
+        """Whether the library marks it as one that an optimiser would change."""
+
+    def load(self, module: Any, values: Mapping[str, Array], dtype: DType) -> None:
+        """Cast the module, and overwrite the named parameters."""
+
+    def has_modes(self, module: Any) -> bool:
+        """Whether the module can be switched between training and evaluation."""
+
+    def mode(
+        self, module: Any, *, training: bool, gradients: bool
+    ) -> AbstractContextManager[Any]: ...
+
+    def watch(self, native: Any) -> tuple[Any, Any]:
+        """An array to ask for the gradient of, and its copy to pass to the implementation."""
+
+    def gradients(self, output: Any, upstream: Any, leaves: Sequence[Any]) -> list[Any]:
+        """None for a leaf that the backward pass does not reach."""
+
+    def seeded(self, seed: int) -> AbstractContextManager[Any]:
+        """Seed the library's global generator, and restore it afterwards."""

@@ -1,0 +1,92 @@
+"""NumPy code. A module is any nest of objects, dictionaries and lists that holds arrays."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from transformer_conformance.dtypes import Array, DType
+from transformer_spec import InputError
+
+_Slot = tuple[str, Any, Any]
+"""A dotted name, the dictionary or list that holds the value, and its key there."""
+
+
+class NumPyLibrary:
+    device = "cpu"
+    dtypes: tuple[str, ...] = ("float64", "float32")
+    differentiable = False
+
+    def __init__(self, device: str | None) -> None:
+        if device not in (None, "cpu"):
+            raise InputError(f"NumPy code runs on the cpu, not on {device!r}")
+
+    def array(self, values: Array, dtype: DType, *, strided: bool = False) -> Any:
+        native = values.astype(dtype.numpy if values.dtype.kind == "f" else values.dtype)
+        return np.stack([native, native], -1)[..., 0] if strided else native
+
+    def numpy(self, native: Any) -> Array:
+        if not isinstance(native, np.ndarray | np.generic | float | int):
+            raise TypeError(type(native).__name__)
+        return np.array(native, dtype=np.float64)
+
+    def dtype_name(self, native: Any) -> str:
+        return np.asarray(native).dtype.name
+
+    def parameters(self, module: Any) -> dict[str, Any]:
+        return {name: holder[key] for name, holder, key in _real_arrays(module)}
+
+    def is_trainable(self, parameter: Any) -> bool:
+        return False
+
+    def load(self, module: Any, values: Mapping[str, Array], dtype: DType) -> None:
+        slots = [(name, holder, key, holder[key]) for name, holder, key in _real_arrays(module)]
+        # By identity, so that slots which hold one array, as tied weights do, go on holding one.
+        new = {id(old): old for *_, old in slots}
+        new |= {id(old): values[name] for name, *_, old in slots if name in values}
+        cast = {identity: self.array(array, dtype) for identity, array in new.items()}
+        for _, holder, key, old in slots:
+            holder[key] = cast[id(old)]
+
+    def has_modes(self, module: Any) -> bool:
+        return any(key == "training" for _, _, key in _walk(module))
+
+    @contextmanager
+    def mode(self, module: Any, *, training: bool, gradients: bool) -> Iterator[None]:
+        for _, holder, key in _walk(module):
+            if key == "training":
+                holder[key] = training
+        yield
+
+    def watch(self, native: Any) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def gradients(self, output: Any, upstream: Any, leaves: Sequence[Any]) -> list[Any]:
+        raise NotImplementedError
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        state = np.random.get_state()
+        np.random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(state)
+
+
+def _real_arrays(module: Any) -> Iterator[_Slot]:
+    for name, holder, key in _walk(module):
+        if isinstance(holder[key], np.ndarray) and holder[key].dtype.kind == "f":
+            yield name, holder, key
+
+
+def _walk(node: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[_Slot]:
+    if isinstance(node, type | ModuleType) or id(node) in above:
+        return
+    holder = node if isinstance(node, dict | list | tuple) else getattr(node, "__dict__", {})
+    for key in list(holder) if isinstance(holder, dict) else range(len(holder)):
+        if not isinstance(holder, tuple):
+            yield f"{prefix}{key}", holder, key
+        yield from _walk(holder[key], f"{prefix}{key}.", (*above, id(node)))

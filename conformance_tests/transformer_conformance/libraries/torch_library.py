@@ -1,0 +1,95 @@
+"""PyTorch code. A module is an `nn.Module`, or None."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from transformer_conformance.dtypes import Array, DType
+from transformer_conformance.findings import Unverifiable
+from transformer_spec import InputError
+
+
+class TorchLibrary:
+    dtypes: tuple[str, ...] = ("float32", "float64", "bfloat16", "float16")
+    differentiable = True
+
+    def __init__(self, device: str | None) -> None:
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        available = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
+        self.device = device or "cpu"
+        if self.device not in available:
+            raise InputError(f"no device {device!r}; PyTorch finds {', '.join(available)}")
+
+    def array(self, values: Array, dtype: DType, *, strided: bool = False) -> Any:
+        kind = getattr(torch, dtype.name) if values.dtype.kind == "f" else None
+        native = torch.from_numpy(values.copy()).to(self.device, kind)
+        return torch.stack([native, native], -1)[..., 0] if strided else native
+
+    def numpy(self, native: Any) -> Array:
+        if isinstance(native, np.ndarray | np.generic | float | int):
+            return np.array(native, dtype=np.float64)
+        if not isinstance(native, torch.Tensor):
+            raise TypeError(type(native).__name__)
+        return native.detach().to("cpu", torch.float64, copy=True).numpy()
+
+    def dtype_name(self, native: Any) -> str:
+        return str(torch.as_tensor(native).dtype).removeprefix("torch.")
+
+    def parameters(self, module: Any) -> dict[str, Any]:
+        if module is None:
+            return {}
+        if not isinstance(module, nn.Module):
+            raise Unverifiable(f"a Block's module is an nn.Module, not {type(module).__name__}")
+        return dict(module.named_parameters())
+
+    def is_trainable(self, parameter: Any) -> bool:
+        return bool(parameter.requires_grad)
+
+    def load(self, module: Any, values: Mapping[str, Array], dtype: DType) -> None:
+        if module is None:
+            return
+        module.to(self.device, getattr(torch, dtype.name))
+        with torch.no_grad():
+            for name, parameter in module.named_parameters():
+                if name in values:
+                    parameter.copy_(torch.from_numpy(values[name]))
+
+    def has_modes(self, module: Any) -> bool:
+        return module is not None
+
+    @contextmanager
+    def mode(self, module: Any, *, training: bool, gradients: bool) -> Iterator[None]:
+        if module is not None:
+            module.train(training)
+        with torch.set_grad_enabled(gradients):
+            yield
+
+    def watch(self, native: Any) -> tuple[Any, Any]:
+        # Autograd forbids writing to a leaf, but overwriting an input is another check's matter.
+        leaf = native.requires_grad_()
+        with torch.enable_grad():
+            copy = torch.empty_strided(
+                leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device
+            )
+            return leaf, copy.copy_(leaf)
+
+    def gradients(self, output: Any, upstream: Any, leaves: Sequence[Any]) -> list[Any]:
+        for leaf in leaves:
+            leaf.grad = None
+        if getattr(output, "requires_grad", False):
+            output.backward(upstream.to(output.dtype))
+        return [leaf.grad for leaf in leaves]
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        gpus = [] if self.device == "cpu" else [torch.device(self.device)]
+        with torch.random.fork_rng(gpus):
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                with torch.cuda.device(gpu):
+                    torch.cuda.manual_seed(seed)
+            yield

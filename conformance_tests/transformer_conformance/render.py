@@ -1,0 +1,80 @@
+"""A report as text. What the target says goes in as plain text, never as markup."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from transformer_conformance.report import VERDICTS, ComponentReport, Finding, Report
+
+_STYLES = dict(zip(VERDICTS, ("green", "cyan", "yellow", "magenta", "bold red"), strict=True))
+
+
+def render(report: Report) -> Text:
+    parts = [*map(render_component, report.components), render_summary(report)]
+    return Text("\n").join(parts)
+
+
+def render_component(report: ComponentReport) -> Text:
+    ran = [check for check in report.checks if check.status in ("passed", "broken")]
+    counts = f"{len(ran)} checks, {sum(check.cases for check in ran):,} cases"
+    head = Text.assemble(f"{report.component:<21} ", _verdict(report.verdict, 11), (counts, "dim"))
+    return Text("\n").join([head, *(Text(_printable(f"  {line}")) for line in _details(report))])
+
+
+def render_summary(report: Report) -> Text:
+    verdicts = Counter(component.verdict for component in report.components)
+    statuses = Counter(c.status for component in report.components for c in component.checks)
+    ran = statuses["passed"] + statuses["broken"]
+    lines = [
+        ", ".join(f"{verdicts[v]} {v}" for v in VERDICTS if verdicts[v]) or report.reason,
+        f"{ran} checks ran and {statuses.total() - ran} did not; "
+        f"profile {report.profile}, seed {report.seed}, on {report.device}",
+    ]
+    if report.absent and report.components:
+        lines.append(f"absent: {', '.join(report.absent)}")
+    head = Text.assemble(f"\n{_printable(report.target)}: ", _verdict(report.verdict, 0))
+    return Text("\n").join([head, *(Text(_printable(f"  {line}")) for line in lines)])
+
+
+def _verdict(verdict: str, width: int) -> tuple[str, str]:
+    return f"{verdict.upper() if verdict == 'fails' else verdict:<{width}}", _STYLES[verdict]
+
+
+def _details(report: ComponentReport) -> Iterator[str]:
+    if report.findings and report.conventions:
+        yield f"called as  {report.conventions['call']}"
+    if report.variants:
+        yield "variants   " + ", ".join(f"{name}={v}" for name, v in report.variants.items())
+    if report.reason:
+        yield f"because    {report.reason}"
+    alike = defaultdict(list)
+    for finding in report.findings:
+        alike[finding.message, finding.verdict].append(finding)
+    for findings in alike.values():
+        yield from describe(findings)
+    skipped = defaultdict(list)
+    for check in report.checks:
+        if check.status == "not run" and check.reason != report.reason:
+            skipped[check.reason].append(check.requirement)
+    for reason, requirements in skipped.items():
+        yield f"not run    {', '.join(dict.fromkeys(requirements))}: {reason}"
+
+
+def describe(findings: list[Finding]) -> Iterator[str]:
+    """Findings that say the same thing are told once."""
+    first = findings[0]
+    yield f"{first.requirement:<10} {first.message}"
+    others = [f.requirement for f in findings if f.requirement != first.requirement]
+    rows = {
+        "fragile": first.note,
+        "smallest": first.smallest,
+        "also in": ", ".join(dict.fromkeys(others)),
+        "replay": first.replay,
+    }
+    yield from (f"{'':<10} {label:<9}{text}" for label, text in rows.items() if text)
+
+
+def _printable(line: str) -> str:
+    """An exception's text may hold escape codes that a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)

@@ -1,0 +1,126 @@
+"""The result of a run."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from transformer_spec import SPEC_VERSION
+from transformer_spec.variants import Choice
+
+VERDICTS = ("conforms", "variant", "fragile", "unverified", "fails")
+"""From best to worst."""
+
+
+def worst(verdicts: Iterable[str]) -> str:
+    """Having checked nothing is no pass."""
+    return max(verdicts, key=VERDICTS.index, default="unverified")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    requirement: str
+    verdict: str
+    """fails or fragile."""
+    message: str
+    dtype: str | None
+    smallest: str
+    replay: str
+    note: str = ""
+    """Why it is only fragile."""
+    excused: bool = False
+    """Whether the input lay outside the ordinary range."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult:
+    """One check in one dtype. `status` is passed, broken, not run or unverified."""
+
+    requirement: str
+    dtype: str | None
+    status: str
+    cases: int = 0
+    budget_used: float = 0.0
+    reason: str = ""
+    finding: Finding | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComponentReport:
+    component: str
+    target: str
+    conventions: Mapping[str, Any] = field(default_factory=dict)
+    """How it was called."""
+    variants: Mapping[str, Choice] = field(default_factory=dict)
+    """Its departures from the spec's choices."""
+    unexpected: tuple[str, ...] = ()
+    """Those of them that the user has not declared."""
+    checks: tuple[CheckResult, ...] = ()
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [check.finding for check in self.checks if check.finding]
+
+    @property
+    def reason(self) -> str:
+        """Why it could not be verified, if it could not."""
+        blocked = [check for check in self.checks if check.status == "unverified"]
+        if not blocked and all(check.status == "not run" for check in self.checks):
+            blocked = list(self.checks)
+        return blocked[0].reason if blocked else ""
+
+    @property
+    def verdict(self) -> str:
+        own = "unverified" if self.reason else "variant" if self.unexpected else "conforms"
+        return worst([own, *(finding.verdict for finding in self.findings)])
+
+    def to_json(self) -> dict[str, Any]:
+        checks = [asdict(check) for check in self.checks]
+        findings = [finding for check in checks if (finding := check.pop("finding"))]
+        return {
+            "component": self.component,
+            "target": self.target,
+            "verdict": self.verdict,
+            "reason": self.reason,
+            "conventions": dict(self.conventions),
+            "variants": dict(self.variants),
+            "findings": findings,
+            "checks": checks,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    target: str
+    device: str
+    profile: str
+    seed: int
+    strict: bool
+    components: tuple[ComponentReport, ...]
+    absent: tuple[str, ...]
+    reason: str = ""
+    """Why nothing was checked, if nothing was."""
+
+    @property
+    def verdict(self) -> str:
+        return worst(component.verdict for component in self.components)
+
+    @property
+    def exit_code(self) -> int:
+        failing = {"fails", "fragile", "variant"} if self.strict else {"fails"}
+        if any(component.verdict in failing for component in self.components):
+            return 1
+        return 2 if self.verdict == "unverified" else 0
+
+    def to_json(self) -> dict[str, Any]:
+        run = ("verdict", "reason", "target", "device", "profile", "seed", "strict")
+        return {
+            "spec_version": SPEC_VERSION,
+            **{name: getattr(self, name) for name in run},
+            "components": [component.to_json() for component in self.components],
+            "absent": list(self.absent),
+        }
+
+    def __str__(self) -> str:
+        from transformer_conformance.render import render
+
+        return render(self).plain

@@ -1,0 +1,77 @@
+"""What the user asked a run to do."""
+
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from transformer_conformance.dtypes import DTYPES
+from transformer_spec import InputError
+from transformer_spec.config import require_count
+from transformer_spec.protocols import PROTOCOLS
+from transformer_spec.requirements import requirements
+from transformer_spec.variants import Choice, parse_choices
+
+PROFILES = {"quick": 2, "standard": 4, "thorough": 24}
+"""Cases in each regime of each check, before the check's own effort scales it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """An empty `components`, `checks` or `dtypes` means no restriction."""
+
+    components: Sequence[str] = ()
+    checks: Sequence[str] = ()
+    dtypes: Sequence[str] = ()
+    device: str | None = None
+    profile: str = "standard"
+    seed: int = 0
+    expect: Mapping[str, object] = field(default_factory=dict)
+    """By the variant's name, or by `component.name` for one component alone."""
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        require_known("component", self.components, PROTOCOLS)
+        require_known("requirement", self.checks, requirements())
+        require_known("dtype", self.dtypes, DTYPES)
+        require_known("profile", [self.profile], PROFILES)
+        require_count("seed", self.seed, least=0)
+        for key, value in self.expect.items():
+            component, _, name = key.rpartition(".")
+            require_known("component", [component] if component else [], PROTOCOLS)
+            parse_choices({name: value})
+
+    def expected(self, component: str) -> dict[str, Choice]:
+        general = {key: value for key, value in self.expect.items() if "." not in key}
+        own = {
+            key.partition(".")[2]: value
+            for key, value in self.expect.items()
+            if key.startswith(f"{component}.")
+        }
+        return parse_choices(general | own)
+
+
+def require_known(kind: str, names: Sequence[str], known: Iterable[str]) -> None:
+    if isinstance(names, str):
+        raise InputError(f"expected a list of {kind} names, got the string {names!r}")
+    for name in names:
+        if name not in known:
+            raise InputError(f"no {kind} {name!r}; choose from {', '.join(known)}")
+
+
+def declared_expectations(project: Path) -> dict[str, object]:
+    """The table [tool.tspec.expect] of a pyproject.toml, if there is one."""
+    if not project.is_file():
+        return {}
+    try:
+        tables = tomllib.loads(project.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{project} is not valid TOML: {error}") from error
+    own = tables.get("tool", {}).get("tspec", {})
+    if own.keys() - {"expect"} or not isinstance(own.get("expect", {}), dict):
+        raise InputError(f"{project}: [tool.tspec] holds one table, [tool.tspec.expect]")
+    flat: dict[str, object] = {}
+    for key, value in own.get("expect", {}).items():
+        nested = isinstance(value, dict)
+        flat |= {f"{key}.{name}": v for name, v in value.items()} if nested else {key: value}
+    return flat

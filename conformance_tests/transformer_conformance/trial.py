@@ -1,0 +1,143 @@
+"""One run of one check: the draws, the implementation, the oracle and the comparisons."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from transformer_conformance.candidate import (
+    EVALUATION,
+    NO_GRADIENTS,
+    TRAINING,
+    WEIGHTS,
+    Candidate,
+    Instance,
+    Path,
+)
+from transformer_conformance.cases import Case
+from transformer_conformance.draw import Draw
+from transformer_conformance.dtypes import Array, DType
+from transformer_conformance.findings import Raised, Uninformative, Violation
+from transformer_conformance.oracle.budget import Arrays, Budget
+from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
+from transformer_spec.variants import Choices
+
+_SHORT = 64
+"""A module that is not told `max_length` may have a limit of its own, above this length."""
+
+
+class Trial:
+    def __init__(
+        self, candidate: Candidate, oracle: Oracle, dtype: DType, draw: Draw, expected: Choices
+    ) -> None:
+        self.candidate, self.oracle, self.dtype, self.draw = candidate, oracle, dtype, draw
+        self.rng, self.choices, self.expected = draw.rng, oracle.choices, expected
+        self.worst = 0.0
+        """The largest share of its budget that any comparison used."""
+        self._instance: tuple[Case, Instance] | None = None
+
+    def case(self) -> Case:
+        case = self.candidate.component.draw(self)
+        return self.rounded(replace(case, strided=self.draw.directed("strided", False)))
+
+    def rounded(self, case: Case) -> Case:
+        """The implementation and the reference get the very same values."""
+        arrays = {**case.arrays(), **case.weights}
+        return case.changed({name: self.dtype.round(x) for name, x in arrays.items()})
+
+    def normal(self, *shape: int) -> Array:
+        return self.dtype.round(self.rng.standard_normal(shape))
+
+    def upstream(self, case: Case) -> Array:
+        return case.judged(self.normal(*self.oracle.output(case).shape))
+
+    def instance(self, case: Case) -> Instance:
+        """Cases with the same size and parameters meet the same module, as a user's calls would."""
+        if self._instance:
+            last, instance = self._instance
+            if last.config == case.config and all(
+                last.weights[name] is x for name, x in case.weights.items()
+            ):
+                return instance
+        self._instance = case, Instance(self.candidate, case, self.dtype)
+        return self._instance[1]
+
+    def call(self, case: Case, path: Path = EVALUATION) -> Any:
+        instance = self.instance(case)
+        try:
+            return instance.call(case, instance.natives(case), path)
+        except Raised:
+            limited = self.candidate.component.fields and "max_length" not in self.candidate.fields
+            if limited and case.config.max_length > _SHORT:
+                raise Uninformative("it has a length limit; take max_length to lift it") from None
+            raise
+
+    def run(self, case: Case, path: Path = EVALUATION) -> Array:
+        native = self.call(case, path)
+        return case.judged(self.instance(case).read(native, self.oracle.output(case).shape))
+
+    def is_random(self, case: Case) -> bool:
+        """Whether two calls in training mode differ."""
+        first, second = self.run(case, TRAINING), self.run(case, TRAINING)
+        return not np.array_equal(first, second, equal_nan=True)
+
+    def paths(self, case: Case) -> list[Path]:
+        """Every path that it has. Dropout that the suite cannot turn off rules out training."""
+        candidate, paths = self.candidate, [EVALUATION]
+        if candidate.has_modes and ("dropout" in candidate.fields or not self.is_random(case)):
+            paths.append(TRAINING)
+        if candidate.library.differentiable:
+            paths.append(NO_GRADIENTS)
+        if candidate.takes("need_weights"):
+            paths.append(WEIGHTS)
+        return paths
+
+    def budget(self, case: Case) -> Budget:
+        return self.oracle.output_budget(case, self.dtype)
+
+    def require_close(
+        self, budget: Budget, got: Arrays, message: str, expected: Arrays | None = None
+    ) -> None:
+        """`message` may hold {name}, for the array that is furthest off."""
+        worst = budget.worst(got, expected)
+        excuse = ""
+        if budget.arithmetic.overflows:
+            excuse = f"intermediate values come near the limit of {self.dtype.name}"
+        else:
+            self.worst = max(self.worst, worst.units / budget.allowed)
+        if worst.units <= budget.allowed:
+            return
+        times = worst.units / budget.allowed
+        amount = f" by {_rough(times)} times the {self.dtype.name} budget"
+        if not np.isfinite(worst.got):
+            amount = f": it holds {'NaN' if np.isnan(worst.got) else 'an infinity'}"
+        elif times > 1e12:
+            amount = ", where no rounding could explain it"
+        where = f"at {list(worst.index)} " if worst.index else ""
+        raise Violation(
+            f"{message.replace('{name}', worst.name)}{amount}",
+            f"{where}got {worst.got:.7g}, expected {worst.expected:.7g}",
+            excuse=excuse,
+        )
+
+    def require_reference(self, case: Case, got: Array, message: str) -> None:
+        """The case counts only if zeros, a constant or an input handed back would fail it."""
+        budget = self.budget(case)
+        self.require_close(budget, {OUTPUT: got}, message)
+        exact = budget.exact[OUTPUT]
+        lazy = [np.zeros(exact.shape)]
+        lazy += [np.full(exact.shape, exact.mean())] if exact.size > 1 else []
+        lazy += [x for x in case.arrays().values() if x.shape == exact.shape]
+        if not all(budget.rejects({OUTPUT: answer}) for answer in lazy):
+            raise Uninformative(f"{self.dtype.name} is too coarse to tell right from wrong here")
+
+    def require_same(self, case: Case, got: Array, before: Array, message: str) -> None:
+        """Two results of the implementation differ by no more than rounding in `case` explains."""
+        if not np.isfinite(before).all():
+            raise Uninformative("the output is not finite")
+        if not np.array_equal(got, before):
+            self.require_close(self.budget(case), {OUTPUT: got}, message, {OUTPUT: before})
+
+
+def _rough(number: float) -> str:
+    return f"{float(f'{number:.2g}'):,.{0 if number >= 10 else 1}f}"

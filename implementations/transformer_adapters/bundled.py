@@ -1,0 +1,156 @@
+"""The bundled PyTorch model. Every component here is the code that trains and translates."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from transformer_spec import Adapter, Block, Config, protocols
+from transformer_torch import kernels, model, optimisation, search
+from transformer_torch.cache import LayerCache
+from transformer_torch.loss import projected_loss
+from transformer_torch.recipe import Recipe
+from transformer_torch.scoring import Scorer
+
+Call = Callable[..., Tensor]
+
+adapter = Adapter("torch", dtypes=("float32", "float64", "bfloat16", "float16"))
+
+adapter.component(kernels.softmax)
+adapter.component(model.causal_mask)
+
+
+def _either(mask: Tensor | None, float_mask: Tensor | None) -> Tensor | None:
+    return float_mask if mask is None else mask
+
+
+@adapter.component
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    float_mask: Tensor | None = None,
+) -> Tensor:
+    return kernels.attention(query, key, value, _either(mask, float_mask))
+
+
+@adapter.component
+def multi_head_attention(config: Config) -> Block[Call]:
+    module = model.MultiHeadAttention(config)
+    return Block(
+        module,
+        lambda query, key, value, mask=None, float_mask=None: module(
+            query, key, value, _either(mask, float_mask)
+        ),
+    )
+
+
+@adapter.component
+def layer_norm(config: Config) -> Block[protocols.PositionWise[Tensor]]:
+    module = model.LayerNorm(config)
+    return Block(module, module)
+
+
+@adapter.component
+def feed_forward(config: Config) -> Block[protocols.PositionWise[Tensor]]:
+    module = model.FeedForward(config)
+    return Block(module, module)
+
+
+@adapter.component
+def embedding(config: Config) -> Block[protocols.Embedding[Tensor]]:
+    module = model.Embedding(config)
+    return Block(module, module)
+
+
+@adapter.component
+def positional_encoding(config: Config) -> Block[protocols.PositionWise[Tensor]]:
+    module = model.PositionalEncoding(config)
+    return Block(module, module)
+
+
+@adapter.component
+def dropout(dropout: float) -> Block[protocols.PositionWise[Tensor]]:
+    module = model.Dropout(dropout)
+    return Block(module, module)
+
+
+@adapter.component
+def encoder_layer(config: Config) -> Block[Call]:
+    layer = model.EncoderLayer(config)
+    return Block(layer, lambda x, mask=None, float_mask=None: layer(x, _either(mask, float_mask)))
+
+
+@adapter.component
+def decoder_layer(config: Config) -> Block[Call]:
+    layer = model.DecoderLayer(config)
+
+    def call(
+        x: Tensor,
+        memory: Tensor,
+        mask: Tensor | None = None,
+        float_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> Tensor:
+        cache = LayerCache(layer.cross_attention.project(memory, memory))
+        memory_mask = None if memory_mask is None else memory_mask[:, None, :]
+        output: Tensor = layer(x, cache, _either(mask, float_mask), memory_mask)
+        return output
+
+    return Block(layer, call)
+
+
+@adapter.component
+def transformer(config: Config) -> Block[protocols.Transformer[Tensor]]:
+    module = model.Transformer(config)
+
+    def call(source: Tensor, decoder_input: Tensor, /, *, cached: bool = False) -> Tensor:
+        if not cached:
+            return module.forward(source, decoder_input)
+        # The rows change places at every step, as a beam's do.
+        cache, steps = module.encode(source), []
+        parents = torch.arange(len(source), device=source.device).roll(1)
+        for position, tokens in enumerate(decoder_input.unbind(1), 1):
+            steps.append(module.step(cache, parents, tokens.roll(position)).roll(-position, 0))
+        return torch.stack(steps, 1)
+
+    return Block(module, call, loss=module.loss)
+
+
+@adapter.component
+def label_smoothed_loss(logits: Tensor, target: Tensor, smoothing: float) -> Tensor:
+    """Training fuses the loss with the output projection, so the logits go in as its table."""
+    rows = logits.flatten(0, -2)
+    return projected_loss(torch.eye(len(rows)).to(logits), rows.T, target, smoothing)
+
+
+@adapter.component
+def learning_rate(step: int, d_model: int, warmup: int) -> float:
+    return optimisation.learning_rate(Recipe(warmup=warmup), d_model, step, spent=0.0)
+
+
+@adapter.component
+def adam(parameter: Tensor, gradients: Sequence[Tensor], rates: Sequence[float]) -> Tensor:
+    optimiser = optimisation.make_optimiser([parameter])
+    for gradient, rate in zip(gradients, rates, strict=True):
+        parameter.grad = gradient
+        optimisation.update(optimiser, rate)
+    return parameter
+
+
+@adapter.component
+def beam_search(
+    model: protocols.Predictor[Tensor], source_lengths: Sequence[int], beam: int, alpha: float
+) -> list[tuple[list[int], float]]:
+    return search.beam_search(model.step, source_lengths, beam, alpha, model.logits(0, ()).device)
+
+
+@adapter.component
+def checkpoint_average(checkpoints: Sequence[Mapping[str, Tensor]]) -> Mapping[str, Tensor]:
+    return optimisation.average(checkpoints)
+
+
+@adapter.component
+def bleu(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    return Scorer()(hypotheses, references).bleu

@@ -1,0 +1,68 @@
+"""A copy of the reference in which some functions are replaced.
+
+Variants and the error budget both work this way, so the paper's functions need no flags and the
+modules themselves are never changed.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from transformer_reference import (
+    attention,
+    bleu,
+    decoding,
+    embeddings,
+    extras,
+    gradients,
+    layers,
+    model,
+    training,
+    weights,
+)
+
+Function = Callable[..., Any]
+Replacement = tuple[str, Function]
+"""A function's name, and its stand-in, called as `(reference, replaced function, *arguments)`."""
+
+MODULES = (
+    weights,
+    attention,
+    layers,
+    embeddings,
+    model,
+    training,
+    decoding,
+    bleu,
+    gradients,
+    extras,
+)
+
+
+class Reference:
+    """Has every function of the reference. A later replacement wraps an earlier one."""
+
+    def __init__(self, replacements: Iterable[Replacement] = ()) -> None:
+        self.replacements = tuple(replacements)
+        # The copies share one dictionary of globals, so a replacement reaches every caller.
+        names = {name: value for module in MODULES for name, value in vars(module).items()}
+        for name, value in list(names.items()):
+            if inspect.isfunction(value) and value.__module__.startswith("transformer_reference."):
+                plain = inspect.unwrap(value)
+                names[name] = FunctionType(plain.__code__, names, name, plain.__defaults__)
+                names[name].__kwdefaults__ = plain.__kwdefaults__
+        for name, stand_in in self.replacements:
+            names[name] = partial(stand_in, self, names[name])
+        self._names = names
+
+    def __getattr__(self, name: str) -> Function:
+        try:
+            function: Function = self._names[name]
+        except KeyError:
+            raise AttributeError(f"the reference has no function {name!r}") from None
+        return function
+
+    def replacing(self, replacements: Iterable[Replacement]) -> "Reference":
+        return Reference((*self.replacements, *replacements))

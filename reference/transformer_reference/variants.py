@@ -1,0 +1,145 @@
+"""The math of each named variant, as replacements for functions of the reference.
+
+A stand-in receives `ref`, the whole reference with every replacement in force, and `paper`, the
+function that it replaces.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from transformer_reference.decoding import Beam, Predict
+from transformer_reference.layers import Map
+from transformer_reference.substitution import Function, Reference, Replacement
+from transformer_reference.training import BETA_1, BETA_2, EPSILON
+from transformer_reference.weights import Array, Ids, Weights, scope
+from transformer_spec import PAD
+from transformer_spec.variants import VARIANTS, Choice, Choices
+
+
+def reference_for(choices: Choices) -> Reference:
+    departures = [item for item in choices.items() if item[1] != VARIANTS[item[0]].default]
+    return Reference(r for name, value in sorted(departures) for r in _replacements(name, value))
+
+
+def _replacements(name: str, value: Choice) -> list[Replacement]:
+    match name, value:
+        case "attention_bias", _:
+            return [("project", _any_bias)]
+        case "feed_forward_bias", _:
+            return [("affine", _any_bias)]
+        case "causal_alignment", _:
+            return [("causal_mask", lambda ref, paper, n, keys: paper(keys, keys)[:n])]
+        case "norm_placement", _:
+            return [("residual", _pre_norm)]
+        case "final_norm", _:
+            return [("stack", _final_norm)]
+        case "norm_eps", eps:
+            return [("deviation", lambda ref, paper, centred: paper(centred, eps))]
+        case "norm_bias", _:
+            return [("layer_norm", lambda ref, paper, w, x: paper({"bias": 0.0, **w}, x))]
+        case "activation", str(function):
+            return [("relu", lambda ref, paper, x: getattr(ref, function)(x))]
+        case "embedding_gain", "positions":
+            return [("embed", _plain_lookup), ("positional_encoding", _gain_then_positions)]
+        case "embedding_gain", "logits":
+            return [("embed", _plain_lookup), ("to_logits", _shrunk_logits)]
+        case "embedding_tying", _:
+            source = partial(_own_table, "embedding", "source_embedding")
+            return [("encode", source), ("predict", partial(_own_table, "embedding", "output"))]
+        case "output_bias", _:
+            return [("predict", lambda ref, paper, w, x: paper(w, x) + w["output.bias"])]
+        case "positions", "learned":
+            return [("encode", partial(_own_table, "positions", "source_positions"))]
+        case "positions", layout:
+            return [("sinusoids", partial(_concatenated, layout == "concatenated_t2t"))]
+        case "position_offset", first:
+            return [("angles", lambda ref, paper, at, powers: paper(at + int(first), powers))]
+        case "smoothing_spread", spread:
+            return [("smoothed_targets", partial(_spread_over_wrong_ids, spread == "V-2"))]
+        case "loss_form", _:
+            return [("cross_entropy", _kl_divergence)]
+        case "loss_reduction", _:
+            return [("token_mean", lambda ref, paper, x, ids: paper(x, ids) * np.sum(ids != PAD))]
+        case "rate_factor", factor:
+            return [("learning_rate", lambda ref, paper, *args: factor * paper(*args))]
+        case "adam_eps", _:
+            return [("adam_direction", _uncorrected_eps)]
+        case "length_penalty", _:
+            return [("length_penalty", lambda ref, paper, length, alpha: length**alpha)]
+        case "beam_step", rule:
+            return [("beam_step", _top_k_ends if rule == "top_k_ends" else _shrinking)]
+    return []  # The rest change how a component is called or how it rounds, not its formulas.
+
+
+def _any_bias(ref: Reference, paper: Function, weights: Weights, role: str, x: Array) -> Any:
+    product = x @ weights[f"w_{role}"]
+    return product + weights[f"b_{role}"] if f"b_{role}" in weights else product
+
+
+def _pre_norm(
+    ref: Reference, paper: Function, norm: Weights, x: Array, sublayer: Map, drop: Map
+) -> Any:
+    return x + drop(sublayer(ref.layer_norm(norm, x)))
+
+
+def _final_norm(ref: Reference, paper: Function, weights: Weights, name: str, *args: Any) -> Any:
+    x, norm = paper(weights, name, *args), scope(weights, f"{name}_norm")
+    return ref.layer_norm({"bias": 0.0, **norm}, x) if norm else x
+
+
+def _plain_lookup(ref: Reference, paper: Function, weights: Weights, tokens: Ids) -> Any:
+    return weights["table"][tokens]
+
+
+def _gain_then_positions(ref: Reference, paper: Function, weights: Weights, x: Array) -> Any:
+    return paper(weights, x * math.sqrt(x.shape[-1]))
+
+
+def _shrunk_logits(ref: Reference, paper: Function, weights: Weights, x: Array) -> Any:
+    return paper(weights, x) / math.sqrt(x.shape[-1])
+
+
+def _own_table(
+    shared: str, own: str, ref: Reference, paper: Function, weights: Weights, *args: Any
+) -> Any:
+    if f"{own}.table" in weights:
+        weights = {**weights, f"{shared}.table": weights[f"{own}.table"]}
+    return paper(weights, *args)
+
+
+def _concatenated(t2t: bool, ref: Reference, paper: Function, positions: Ids, width: int) -> Any:
+    steps = max(1, width // 2 - 1) if t2t else width / 2
+    return ref.concatenated_sinusoids(positions, width, steps)
+
+
+def _spread_over_wrong_ids(
+    skip_pad: bool, ref: Reference, paper: Function, target: Ids, vocabulary: int, mass: float
+) -> Any:
+    ids = np.arange(vocabulary)
+    wrong = np.where((ids == PAD) & skip_pad, 0.0, mass / (vocabulary - 1 - skip_pad))
+    return np.where(target[..., None] == ids, 1 - mass, wrong)
+
+
+def _kl_divergence(ref: Reference, paper: Function, q: Array, log_p: Array) -> Any:
+    return paper(q, log_p) - paper(q, np.log(np.where(q > 0, q, 1.0)))
+
+
+def _uncorrected_eps(ref: Reference, paper: Function, m: Array, v: Array, step: int) -> Any:
+    return m / (np.sqrt(v) + EPSILON) * (math.sqrt(1 - BETA_2**step) / (1 - BETA_1**step))
+
+
+def _top_k_ends(
+    ref: Reference, paper: Function, predict: Predict, live: Beam, finished: Beam, beam: int
+) -> tuple[Beam, Beam]:
+    ended = [h for h in ref.best_extensions(predict, live, beam) if h.ended]
+    return paper(predict, live, finished, beam)[0], finished + ended
+
+
+def _shrinking(
+    ref: Reference, paper: Function, predict: Predict, live: Beam, finished: Beam, beam: int
+) -> tuple[Beam, Beam]:
+    kept = ref.best_extensions(predict, live, beam - len(finished))
+    return [h for h in kept if not h.ended], finished + [h for h in kept if h.ended]

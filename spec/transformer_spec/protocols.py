@@ -1,0 +1,181 @@
+"""How the suite calls each component. `A` is the implementation's own array type.
+
+Arrays before the `/` go by position. Each keyword after the `*` is a feature: an implementation
+names those it has, and the checks that need another are reported as not run. A keyword that has
+no default is always supplied, if its protocol allows.
+
+Masks: `mask` (queries by keys) and `key_mask` (batch, keys) are boolean, true to attend;
+`float_mask` is added to the scores and never comes with another mask; `causal` asks for the
+causal mask on top of the others.
+
+The protocols from `MultiHeadAttention` to `Transformer` are the `call` of a `Block`. The adapter
+gives a `Builder` for those.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+from transformer_spec.adapter import Block
+
+A = TypeVar("A")
+A_co = TypeVar("A_co", covariant=True)
+
+Builder = Callable[..., Block[Any]]
+"""Takes `config`, or any of its fields by name. The suite varies only the fields taken."""
+
+
+class Softmax(Protocol[A]):
+    def __call__(self, scores: A, /, *, mask: A | None = None) -> A:
+        """(batch, queries, keys) to the same, normalised over the keys."""
+
+
+class Attention(Protocol[A]):
+    def __call__(
+        self,
+        query: A,
+        key: A,
+        value: A,
+        /,
+        *,
+        mask: A | None = None,
+        key_mask: A | None = None,
+        float_mask: A | None = None,
+        causal: bool = False,
+        need_weights: bool = False,
+    ) -> A:
+        """Arrays are (batch, heads, length, width), and masks (batch, 1, queries, keys).
+
+        `need_weights` selects the code that also computes the weights; return the output alone.
+        """
+
+
+class CausalMask(Protocol[A_co]):
+    def __call__(self, queries: int, keys: int, /) -> A_co:
+        """A boolean (queries, keys) array. A function of one length is taken to be square."""
+
+
+class MultiHeadAttention(Attention[A], Protocol[A]):
+    """Arrays are (batch, length, d_model), and masks (batch, queries, keys).
+
+    A call of two arrays takes the keys and values from the second; a call of one, self-attends.
+    """
+
+
+class PositionWise(Protocol[A]):
+    """`layer_norm`, `feed_forward`, `positional_encoding` (which adds its table) and `dropout`."""
+
+    def __call__(self, x: A, /) -> A:
+        """(batch, length, d_model) to the same."""
+
+
+class Embedding(Protocol[A]):
+    def __call__(self, tokens: A, /) -> A:
+        """(batch, length) ids to (batch, length, d_model)."""
+
+
+class EncoderLayer(Protocol[A]):
+    def __call__(
+        self,
+        x: A,
+        /,
+        *,
+        mask: A | None = None,
+        key_mask: A | None = None,
+        float_mask: A | None = None,
+        causal: bool = False,
+    ) -> A:
+        """(batch, length, d_model) to the same."""
+
+
+class DecoderLayer(Protocol[A]):
+    def __call__(
+        self,
+        x: A,
+        memory: A,
+        /,
+        *,
+        mask: A | None = None,
+        key_mask: A | None = None,
+        float_mask: A | None = None,
+        causal: bool = False,
+        memory_mask: A | None = None,
+    ) -> A:
+        """`memory_mask` is (batch, source length), true at the encoder's real positions."""
+
+
+class Transformer(Protocol[A]):
+    def __call__(self, source: A, decoder_input: A, /, *, cached: bool = False) -> A:
+        """Ids to (batch, target length, vocab_size) logits. PAD in `source` is padding.
+
+        `decoder_input` is already shifted. `cached` asks for the same logits, computed one position
+        at a time as in decoding. A model of one stack takes one array; an encoder returns its
+        states.
+        """
+
+
+class LabelSmoothedLoss(Protocol[A]):
+    def __call__(self, logits: A, target: A, smoothing: float, /) -> A:
+        """(batch, length, vocab_size) and (batch, length) to a scalar. PAD is padding."""
+
+
+class LearningRate(Protocol):
+    def __call__(self, step: int, d_model: int, warmup: int, /) -> float:
+        """The rate that update number `step` uses. The first update is number 1."""
+
+
+class Adam(Protocol[A]):
+    def __call__(self, parameter: A, gradients: Sequence[A], rates: Sequence[float], /) -> A:
+        """The parameter after a fresh optimiser has applied each gradient at its rate."""
+
+
+class Predictor(Protocol[A]):
+    """The model that the suite gives to a search. A search uses either method, but not both."""
+
+    def logits(self, sentence: int, prefix: Sequence[int], /) -> A:
+        """The (vocab_size,) logits after `prefix`, which leaves out START."""
+
+    def step(self, parents: A, tokens: A, /) -> A:
+        """Extend row `parents[i]` of the last call by `tokens[i]`; (rows, vocab_size) logits.
+
+        In the first call, each parent is a sentence's number and each token is START.
+        """
+
+
+class BeamSearch(Protocol[A]):
+    def __call__(
+        self, model: Predictor[A], source_lengths: Sequence[int], beam: int, alpha: float, /
+    ) -> Sequence[tuple[Sequence[int], float | None]]:
+        """For each sentence, the best tokens without START and END, and their score or None."""
+
+
+class CheckpointAverage(Protocol[A]):
+    def __call__(self, checkpoints: Sequence[Mapping[str, A]], /) -> Mapping[str, A]:
+        """One array for each name that the checkpoints hold."""
+
+
+class Bleu(Protocol):
+    def __call__(self, hypotheses: Sequence[str], references: Sequence[Sequence[str]], /) -> float:
+        """From 0 to 100. `references` holds whole translations, each as long as `hypotheses`."""
+
+
+PROTOCOLS: dict[str, type] = {
+    "softmax": Softmax,
+    "attention": Attention,
+    "multi_head_attention": MultiHeadAttention,
+    "layer_norm": PositionWise,
+    "feed_forward": PositionWise,
+    "embedding": Embedding,
+    "positional_encoding": PositionWise,
+    "causal_mask": CausalMask,
+    "dropout": PositionWise,
+    "encoder_layer": EncoderLayer,
+    "decoder_layer": DecoderLayer,
+    "transformer": Transformer,
+    "label_smoothed_loss": LabelSmoothedLoss,
+    "learning_rate": LearningRate,
+    "adam": Adam,
+    "beam_search": BeamSearch,
+    "checkpoint_average": CheckpointAverage,
+    "bleu": Bleu,
+}
+"""Every component, in the order of a report."""

@@ -1,0 +1,180 @@
+"""The legitimate departures from the paper, each with a name."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from transformer_spec.errors import InputError
+
+Choice = str | float
+Choices = Mapping[str, Choice]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`default` is the spec's choice. A variant without `values` takes any number from 0 up."""
+
+    name: str
+    summary: str
+    default: Choice
+    values: Mapping[str, str] = field(default_factory=dict)
+
+    def parse(self, value: object) -> Choice:
+        text = str(value)
+        if text in self.values:
+            return text
+        if self.values:
+            raise InputError(f"{self.name} is one of {', '.join(self.values)}, not {text!r}")
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if not 0 <= number < math.inf:
+            raise InputError(f"{self.name} is a number, 0 or more, not {text!r}")
+        return number
+
+
+def _choice(name: str, summary: str, values: Mapping[str, str]) -> Variant:
+    return Variant(name, summary, next(iter(values)), values)
+
+
+_ALL = (
+    _choice(
+        "attention_bias",
+        "Biases on the projections of multi-head attention.",
+        {"absent": "none, as in the paper's formulas", "present": "any of b_q, b_k, b_v, b_o"},
+    ),
+    _choice(
+        "causal_alignment",
+        "Where the causal triangle sits when there are fewer queries than keys.",
+        {
+            "last_key": "the last query sees every key, as cached decoding needs",
+            "top_left": "the first query sees the first key alone",
+        },
+    ),
+    _choice(
+        "causality",
+        "What makes self-attention causal.",
+        {"by_mask": "the caller's mask", "built_in": "the component itself, always"},
+    ),
+    _choice(
+        "inner_dropout",
+        "Dropout inside a sub-layer, such as on attention weights or hidden units.",
+        {"absent": "only each sub-layer's output is dropped", "present": "more is dropped"},
+    ),
+    _choice(
+        "norm_placement",
+        "Where a sub-layer's norm goes.",
+        {"post": "LayerNorm(x + Sublayer(x))", "pre": "x + Sublayer(LayerNorm(x))"},
+    ),
+    _choice(
+        "final_norm",
+        "A further norm after a stack.",
+        {"absent": "none", "present": "encoder_norm, decoder_norm or both"},
+    ),
+    Variant("norm_eps", "The number added to the variance, inside the root.", 1e-6),
+    _choice("norm_bias", "The norm's bias.", {"present": "gain and bias", "absent": "gain alone"}),
+    _choice(
+        "activation",
+        "The feed-forward nonlinearity.",
+        {
+            "relu": "max(0, x)",
+            "gelu": "x (1 + erf(x / √2)) / 2",
+            "gelu_tanh": "x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2",
+            "silu": "x / (1 + exp(−x))",
+        },
+    ),
+    _choice(
+        "feed_forward_bias",
+        "The feed-forward biases.",
+        {"present": "b_1 and b_2", "absent": "either or both left out"},
+    ),
+    _choice(
+        "embedding_gain",
+        "Where the factor √d_model is applied.",
+        {
+            "lookup": "on the embeddings",
+            "positions": "in the position module, before its table is added",
+            "logits": "nowhere at the input; the logits are divided by it",
+        },
+    ),
+    _choice(
+        "embedding_tying",
+        "Whether one matrix embeds both languages and projects to logits.",
+        {"tied": "one matrix", "untied": "source_embedding.table or output.table is separate"},
+    ),
+    _choice("output_bias", "A bias on the logits.", {"absent": "none", "present": "output.bias"}),
+    _choice(
+        "positions",
+        "The table of positions.",
+        {
+            "interleaved": "sin and cos alternate; frequency i is 10000^(−2i / d_model)",
+            "concatenated": "all sines, then all cosines, at the paper's frequencies",
+            "concatenated_t2t": "the same layout; frequency i is 10000^(−i / (d_model/2 − 1))",
+            "learned": "a parameter, as in row E of Table 3",
+        },
+    ),
+    _choice(
+        "position_offset",
+        "The position of the first token in a sinusoidal table.",
+        {"0": "counted from 0", "1": "counted from 1", "2": "counted from 2"},
+    ),
+    _choice(
+        "stacks",
+        "Which stacks the model has.",
+        {
+            "both": "an encoder and a decoder",
+            "encoder_only": "ids to the encoder's states",
+            "decoder_only": "ids to logits, through causal layers without cross-attention",
+        },
+    ),
+    _choice(
+        "smoothing_spread",
+        "The ids that share the smoothing mass.",
+        {"V": "all", "V-1": "all but the right one", "V-2": "all but the right one and PAD"},
+    ),
+    _choice(
+        "loss_form",
+        "The loss at one token.",
+        {"cross_entropy": "−Σ q log p", "kl": "Σ q (log q − log p)"},
+    ),
+    _choice(
+        "loss_reduction",
+        "How the real tokens' losses combine.",
+        {"mean": "their mean", "sum": "their sum"},
+    ),
+    Variant("rate_factor", "A constant factor on equation 3.", 1.0),
+    _choice(
+        "adam_eps",
+        "What Adam's ε is added to.",
+        {"corrected": "the root of the bias-corrected v", "uncorrected": "the root of v itself"},
+    ),
+    _choice(
+        "length_penalty",
+        "What divides a hypothesis's log-probability.",
+        {"gnmt": "((5 + L) / 6)^α", "power": "L^α"},
+    ),
+    _choice(
+        "beam_step",
+        "Which candidates finish, and which live on.",
+        {
+            "pool": "any END among the top 2k finishes; the best k others live",
+            "top_k_ends": "only an END among the top k finishes; the best k others live",
+            "shrinking": "the top k are kept, and each END takes a place for good",
+        },
+    ),
+    _choice(
+        "matmul_precision",
+        "The precision of float32 matrix products. TF32 is recognised on CUDA, or when expected.",
+        {"full": "float32", "tf32": "operands cut to 10 bits of mantissa"},
+    ),
+)
+
+VARIANTS = {variant.name: variant for variant in _ALL}
+
+
+def parse_choices(choices: Mapping[str, object]) -> dict[str, Choice]:
+    for name in choices:
+        if name not in VARIANTS:
+            raise InputError(f"no variant {name!r}; the variants are {', '.join(VARIANTS)}")
+    return {name: VARIANTS[name].parse(value) for name, value in choices.items()}
