@@ -12,7 +12,7 @@ from transformer_spec.protocols import PROTOCOLS
 from transformer_spec.requirements import requirements
 from transformer_spec.variants import Choice, parse_choices
 
-PROFILES = {"quick": 2, "standard": 4, "thorough": 24}
+PROFILES = {"quick": 2, "standard": 6, "thorough": 32}
 """Cases in each regime of each check, before the check's own effort scales it."""
 
 

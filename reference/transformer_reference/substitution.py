@@ -50,9 +50,9 @@ class Reference:
         names = {name: value for module in MODULES for name, value in vars(module).items()}
         for name, value in list(names.items()):
             if inspect.isfunction(value) and value.__module__.startswith("transformer_reference."):
-                plain = inspect.unwrap(value)
-                names[name] = FunctionType(plain.__code__, names, name, plain.__defaults__)
-                names[name].__kwdefaults__ = plain.__kwdefaults__
+                names[name] = FunctionType(value.__code__, names, name, value.__defaults__)
+                names[name].__kwdefaults__ = value.__kwdefaults__
+                names[name].__annotations__ = value.__annotations__
         for name, stand_in in self.replacements:
             names[name] = partial(stand_in, self, names[name])
         self._names = names

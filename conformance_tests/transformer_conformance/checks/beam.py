@@ -215,7 +215,7 @@ COMPONENTS = [
                 [_TIED],
                 after_formula=True,
             ),
-            Check("GEN-6", _batch_independent, [{"sentences": [2, 6]}]),
+            Check("GEN-6", _batch_independent, [{"sentences": [2, 6]}, _PATIENT]),
             general.DECLARED,
         ],
     )

@@ -9,7 +9,6 @@ from transformer_conformance.checks import needs
 from transformer_conformance.component import Check, Regime
 from transformer_conformance.draw import DISTINCT
 from transformer_conformance.findings import Uninformative, Violation, WrongParameters
-from transformer_conformance.oracle.evaluation import OUTPUT
 from transformer_conformance.trial import Trial
 
 ANY: Regime = {}
@@ -44,13 +43,6 @@ def _inputs_untouched(trial: Trial) -> None:
 def matches_reference(trial: Trial) -> None:
     case = trial.case()
     trial.require_reference(case, trial.run(case), "output differs from the reference")
-
-
-def stays_near_reference(trial: Trial) -> None:
-    """For inputs so hard that the budget is wide, where the usual fault is NaN."""
-    case = trial.case()
-    got = {OUTPUT: trial.run(case)}
-    trial.require_close(trial.budget(case), got, "output differs from the reference")
 
 
 def _gradients(trial: Trial) -> None:

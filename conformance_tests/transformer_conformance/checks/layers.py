@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from transformer_conformance.candidate import Candidate
 from transformer_conformance.cases import Case
 from transformer_conformance.checks import dropout, general, masking
@@ -9,6 +11,7 @@ from transformer_conformance.checks.attention import MASKED, UNMASKED
 from transformer_conformance.checks.general import STRIDED, WIDE
 from transformer_conformance.component import Check, Component, Regime, Search
 from transformer_conformance.draw import DISTINCT
+from transformer_conformance.findings import Violation
 from transformer_conformance.masks import (
     PADDINGS,
     Masking,
@@ -47,6 +50,17 @@ def _draw_norm(trial: Trial) -> Case:
         case "constant":
             x = 0 * x + trial.draw.pick("value", [0.0, 1.0, 1234.0])
     return case.changed({"x": x})
+
+
+def _ignores_the_mean(trial: Trial) -> None:
+    case = trial.case()
+    got = trial.run(case)
+    if not np.isfinite(got).all() and np.isfinite(trial.oracle.output(case)).all():
+        raise Violation(f"output is not finite on {trial.draw.picks['rows']} rows")
+    centred = case.changed({"x": case["x"] - case["x"][..., :1]})
+    trial.require_same(
+        case, got, trial.run(centred), "adding a constant to a row changes its output"
+    )
 
 
 def _draw_layer(trial: Trial) -> Case:
@@ -128,14 +142,13 @@ COMPONENTS = [
             general.formula("NRM-1", DISTINCT, _SMALL_ROWS, _BROAD, STRIDED),
             Check(
                 "NRM-2",
-                general.stays_near_reference,
+                _ignores_the_mean,
                 [
                     {**size, "rows": [rows]}
                     for rows in ("shifted", "constant")
                     for size in (WIDE, _BROAD)
                 ],
                 every_dtype=True,
-                after_formula=True,
             ),
             general.gradients({**DISTINCT, **WIDE}, _SMALL_ROWS, {**STRIDED, **WIDE}),
             general.LEARNS,

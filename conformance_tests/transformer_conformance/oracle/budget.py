@@ -26,7 +26,7 @@ class Difference:
 
 
 class Budget:
-    """`noisy` computes the same arrays as `exact`, under the rounding errors of `arithmetic`."""
+    """`noisy` computes the arrays of `exact` under `arithmetic`, with its runs as a first axis."""
 
     def __init__(
         self, exact: Arrays, noisy: Callable[[], Arrays], arithmetic: Arithmetic, allowed: int
@@ -54,10 +54,10 @@ class Budget:
     def _widen(self, runs: int) -> None:
         if runs <= self._runs:
             return
-        self._runs = runs
-        samples = [self._noisy() for _ in range(runs)]
+        self._runs = self.arithmetic.runs = runs
+        samples = self._noisy()
         for name, exact in self.exact.items():
-            variance = np.mean([(sample[name] - exact) ** 2 for sample in samples], axis=0)
+            variance = ((samples[name] - exact) ** 2).reshape(-1, *exact.shape).mean(axis=0)
             row = variance.mean(axis=-1, keepdims=True) if variance.ndim else variance
             dtype = self.arithmetic.dtype
             unit = np.sqrt(np.maximum(variance, row)) + dtype.roundoff * np.abs(exact)

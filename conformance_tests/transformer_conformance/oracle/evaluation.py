@@ -8,7 +8,7 @@ import numpy as np
 from transformer_conformance.cases import Case
 from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.oracle.budget import GRADIENT_UNITS, OUTPUT_UNITS, Arrays, Budget
-from transformer_conformance.oracle.noise import Arithmetic, Noisy
+from transformer_conformance.oracle.noise import Arithmetic
 from transformer_conformance.oracle.tape import PRIMITIVES, Tape, Taped
 from transformer_conformance.oracle.wrapper import plain
 from transformer_reference.substitution import Reference
@@ -46,14 +46,14 @@ class Oracle:
         reference, exact = reference.replacing(PRIMITIVES), Tape()
         return Budget(
             self._gradients(self.reference.replacing(PRIMITIVES), case, upstream, exact),
-            lambda: self._gradients(reference, noisy, Noisy(upstream, arithmetic), Tape(exact)),
+            lambda: self._gradients(reference, noisy, arithmetic.exactly(upstream), Tape(exact)),
             arithmetic,
             GRADIENT_UNITS,
         )
 
     def _with_noise(self, case: Case, dtype: DType) -> tuple[Arithmetic, Reference, Case]:
         arithmetic = Arithmetic(dtype, tf32=self.choices.get("matmul_precision") == "tf32")
-        noisy = case.changed({name: Noisy(x, arithmetic) for name, x in case.leaves().items()})
+        noisy = case.changed({name: arithmetic.exactly(x) for name, x in case.leaves().items()})
         return arithmetic, self.reference.replacing(arithmetic.replacements()), noisy
 
     def _output(self, reference: Reference, case: Case) -> Array:

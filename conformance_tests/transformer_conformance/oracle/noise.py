@@ -1,38 +1,40 @@
 """Arrays on which every operation errs about as much as it would in a given dtype."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from transformer_conformance.dtypes import FLOAT32, Array, DType
-from transformer_conformance.oracle.wrapper import Wrapper, plain
+from transformer_conformance.oracle.wrapper import Wrapper
 from transformer_reference.substitution import Function, Reference, Replacement
 from transformer_reference.training import BETA_2
 
 TF32_ROUNDOFF = 2.0**-10
 
 _EXACT = {np.negative, np.maximum}
-_LOGICAL = {np.equal, np.not_equal, np.greater, np.less}
 
 
 class Arithmetic:
-    """A source of rounding errors."""
+    """A source of rounding errors, for `runs` independent runs made side by side."""
 
     def __init__(self, dtype: DType, tf32: bool = False) -> None:
-        self.dtype = dtype
+        self.dtype, self.runs = dtype, 1
         self.product_roundoff = max(dtype.roundoff, TF32_ROUNDOFF if tf32 else 0)
         self.overflows = False
         """Whether a result came so near the dtype's largest value that correct code may pass it."""
         self._rng = np.random.default_rng(0)
 
+    def exactly(self, x: Array) -> "Noisy":
+        return Noisy(x[None], self)
+
     def jitter(self, size: Array) -> Array:
-        return size * self._rng.uniform(-1, 1, size.shape)
+        return size * self._rng.uniform(-1, 1, (self.runs, *size.shape[1:]))
 
     def round(self, x: Array) -> "Noisy":
         size = np.abs(x)
-        if not size.max(initial=0) <= self.dtype.largest / 2:
+        if not size.max() <= self.dtype.largest / 2:
             size = np.where(np.isfinite(size), size, 0.0)  # A masked score stays minus infinity.
             self.overflows |= bool(size.max() > self.dtype.largest / 2)
         error = self.dtype.roundoff * size + np.minimum(size, self.dtype.underflow)
@@ -52,50 +54,66 @@ class Arithmetic:
             self.dtype = narrow
 
     def replacements(self) -> list[Replacement]:
-        """The functions that real code does not compute step by step in the dtype."""
+        """The functions that real code does not compute step by step as the reference does."""
 
         def softmax(ref: Reference, paper: Function, *args: Any) -> Noisy:
             with self.in_float32():
                 weights = paper(*args)
-            return self.round(plain(weights))
+            return self.round(weights.value)
 
         def angles(ref: Reference, paper: Function, *args: Any) -> Noisy:
             with self.in_float32():
-                return self.round(paper(*args))
+                return self.round(paper(*args)[None])
 
-        def erf(ref: Reference, paper: Function, x: Any) -> Noisy:
-            return self.round(paper(plain(x)))
+        def erf(ref: Reference, paper: Function, x: Noisy) -> Noisy:
+            return self.round(paper(x.value))
 
         def adam_direction(ref: Reference, paper: Function, *args: Any) -> Noisy:
             # In float32, 1 - β^t cancels down to the size of 1 - β and keeps the error of 1.
-            direction = plain(paper(*args))
+            direction = paper(*args).value
             return self.round(direction + self.jitter(direction * FLOAT32.roundoff / (1 - BETA_2)))
 
-        return [(f.__name__, f) for f in (softmax, angles, erf, adam_direction)]
+        def standardise_backward(ref: Reference, paper: Function, upstream: Any, x: Any) -> Any:
+            # Automatic differentiation of the forward formula passes through upstream / σ².
+            sigma = ref.deviation(x - ref.mean(x))
+            _ = upstream / (sigma * sigma)
+            return paper(upstream, x)
+
+        own = (softmax, angles, erf, adam_direction, standardise_backward)
+        return [(function.__name__, function) for function in own]
 
 
 class Noisy(Wrapper):
+    """`value` has a leading axis, hidden from the reference, with one entry for each run."""
+
     def __init__(self, value: Array, arithmetic: Arithmetic) -> None:
         self.value, self.arithmetic = value, arithmetic
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.value.shape[1:])
+
+    def holding(self, value: Array) -> "Noisy":
+        return Noisy(value, self.arithmetic)
+
     def reshape(self, *shape: int) -> "Noisy":
-        return Noisy(self.value.reshape(shape), self.arithmetic)
+        return self.holding(self.value.reshape(len(self.value), *shape))
 
     def swapaxes(self, first: int, second: int) -> "Noisy":
-        return Noisy(self.value.swapaxes(first, second), self.arithmetic)
+        return self.holding(self.value.swapaxes(_own_axis(first), _own_axis(second)))
 
     def __getitem__(self, index: Any) -> "Noisy":
-        return Noisy(self.value[index], self.arithmetic)
+        return self.holding(self.value[:, *(index if isinstance(index, tuple) else [index])])
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options:
             return NotImplemented
-        values = [plain(x) for x in inputs]
+        values = _aligned(inputs)
         result = ufunc(*values)
-        if ufunc in _LOGICAL:
-            return result
+        if ufunc is np.equal:
+            return result[0]  # The reference compares only with infinity, which has no noise.
         if ufunc in _EXACT:
-            return Noisy(result, self.arithmetic)
+            return self.holding(result)
         if ufunc is np.matmul:
             # Code may round the operands first, as when it scales q and k before their product.
             a, b = values
@@ -106,11 +124,27 @@ class Noisy(Wrapper):
     def __array_function__(
         self, function: Callable[..., Any], types: object, args: Any, options: Any
     ) -> Any:
-        values = [plain(x) for x in args]
+        if function is np.where:
+            return self.holding(np.where(*_aligned(args)))
+        axes = np.atleast_1d(options.get("axis", range(len(self.shape))))
+        options = {**options, "axis": tuple(map(_own_axis, axes))}
+        if function is np.max:
+            return self.holding(np.max(self.value, **options))
         if function is np.sum:
-            total, size = np.sum(*values, **options), np.sum(np.abs(*values), **options)
-            terms = values[0].size // total.size
+            total, size = np.sum(self.value, **options), np.sum(np.abs(self.value), **options)
+            terms = self.value.size // total.size
             return self.arithmetic.accumulate(total, terms, FLOAT32.roundoff * size)
-        if function in (np.max, np.where):
-            return Noisy(function(*values, **options), self.arithmetic)
         return NotImplemented
+
+
+def _own_axis(axis: int) -> int:
+    return axis if axis < 0 else axis + 1
+
+
+def _aligned(operands: Sequence[Any]) -> list[Any]:
+    """Plain arrays that broadcast as the operands appear to, with the runs still in front."""
+    rank = max(len(getattr(x, "shape", ())) for x in operands)
+    return [
+        x.value.reshape(-1, *[1] * (rank - len(x.shape)), *x.shape) if isinstance(x, Noisy) else x
+        for x in operands
+    ]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.dtypes import Array
-from transformer_conformance.oracle.wrapper import Wrapper, plain
+from transformer_conformance.oracle.wrapper import Wrapper
 from transformer_reference.substitution import Function, Reference, Replacement
 
 Backward = Callable[[Any], Sequence[Any]]
@@ -32,13 +32,13 @@ class Tape:
         self._steps.append((result, inputs, backward))
         return result
 
-    def relu_slope(self, x: Array) -> Array:
+    def relu_slope(self, x: Any) -> Any:
         """Noise is magnified here: a unit near the kink may fall on either side in correct code."""
-        if self._exact:
-            exact = self._exact._relu_inputs[len(self._relu_inputs)]
-            x = exact + _KINK_MARGIN * (x - exact)
         self._relu_inputs.append(x)
-        return x > 0
+        if not self._exact:
+            return x > 0
+        exact = self._exact._relu_inputs[len(self._relu_inputs) - 1]
+        return x.holding(exact + _KINK_MARGIN * (x.value - exact) > 0)
 
     def backward(self, output: "Taped", upstream: Any) -> None:
         output.gradient = upstream
@@ -76,7 +76,7 @@ class Taped(Wrapper):
         values = [_untaped(x) for x in inputs]
         result, a, b = ufunc(*values), values[0], values[-1]
         if ufunc is np.maximum and b == 0:
-            slope = self.tape.relu_slope(plain(a))
+            slope = self.tape.relu_slope(a)
             return self._unary(result, lambda g: np.where(slope, g, 0.0))
         rules: dict[np.ufunc, Backward] = {
             np.add: lambda g: (g, g),

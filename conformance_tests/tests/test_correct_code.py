@@ -1,0 +1,72 @@
+"""Correct code, however it is written, raises no alarm."""
+
+import numpy as np
+import pytest
+
+import zoo
+from transformer_conformance import verify
+from transformer_spec import Adapter, Block
+
+
+@pytest.mark.parametrize(
+    ("style", "components"),
+    [
+        (
+            None,
+            ["transformer", "label_smoothed_loss", "adam", "beam_search", "positional_encoding"],
+        ),
+        ("by hand", ["softmax", "attention", "encoder_layer"]),
+        ("exp2", ["softmax", "attention"]),
+        ("tiled", ["attention", "multi_head_attention"]),
+        ("fused", ["attention", "decoder_layer"]),
+    ],
+)
+def test_other_styles_conform_in_every_dtype(style, components):
+    report = verify(zoo.build(style=style), components=components, profile="quick")
+    assert report.verdict == "conforms", str(report)
+
+
+def test_a_textbook_norm_is_excused_where_its_float16_gradient_overflows():
+    adapter = zoo.build(style="by hand")
+    adapter.dtypes = ("float32", "float64", "bfloat16", "float16")
+    (report,) = verify(adapter, components=["layer_norm"]).components
+    assert [(f.requirement, f.dtype, f.verdict) for f in report.findings] == [
+        ("GEN-4", "float16", "fragile")
+    ]
+
+
+class Head:
+    def __init__(self, d_model, d_k, d_v):
+        self.q, self.k = np.zeros((2, d_k, d_model))
+        self.v = np.zeros((d_v, d_model))
+
+    def __call__(self, x, memory, mask):
+        scores = (x @ self.q.T) @ (memory @ self.k.T).mT / len(self.q) ** 0.5
+        powers = np.exp(
+            scores - scores.max(-1, keepdims=True, where=mask, initial=-1e30),
+            where=mask,
+            out=0 * scores,
+        )
+        return powers / np.maximum(powers.sum(-1, keepdims=True), 1) @ (memory @ self.v.T)
+
+
+def test_numpy_code_with_a_matrix_for_each_head():
+    adapter = Adapter("numpy")
+
+    @adapter.component
+    def multi_head_attention(d_model, heads, d_k, d_v):
+        parts = {"heads": [Head(d_model, d_k, d_v) for _ in range(heads)]}
+        parts["out"] = np.zeros((heads * d_v, d_model))
+
+        def call(x, memory, mask):
+            return np.concatenate([h(x, memory, mask) for h in parts["heads"]], -1) @ parts["out"]
+
+        def weights():
+            joined = {r: np.concatenate([getattr(h, r) for h in parts["heads"]]) for r in "qkv"}
+            return {"w_o": parts["out"], **{f"w_{role}": w.T for role, w in joined.items()}}
+
+        return Block(parts, call, weights)
+
+    report = verify(adapter)
+    assert report.verdict == "conforms", str(report)
+    assert "not run    GEN-8, GEN-4, MSK-5: its library has no gradients" in str(report)

@@ -1,0 +1,50 @@
+"""Every check can fail, and every requirement has a check."""
+
+import pytest
+
+import zoo
+from planted import EVERY_CHECK, mistakes
+from transformer_conformance import verify
+from transformer_spec.requirements import requirements
+
+
+def test_requirements_and_checks_cover_each_other():
+    assert {requirement for _, requirement in EVERY_CHECK} == set(requirements())
+    assert len(set(EVERY_CHECK)) == len(EVERY_CHECK)
+
+
+def test_every_check_has_a_planted_mistake():
+    assert [check for check in EVERY_CHECK if not mistakes(*check)] == []
+
+
+@pytest.mark.parametrize(
+    ("component", "requirement", "build", "expect"),
+    [
+        pytest.param(component, requirement, build, expect, id=f"{component}-{requirement}-{name}")
+        for component, requirement in EVERY_CHECK
+        for name, build, expect in mistakes(component, requirement)
+    ],
+)
+def test_the_check_catches_its_mistake(component, requirement, build, expect):
+    options = {"components": [component], "checks": [requirement], "dtypes": ["float32"]}
+    (report,) = verify(build(), expect=expect, **options).components
+    (finding,) = report.findings
+    must = requirements()[requirement].level == "MUST"
+    assert (finding.requirement, report.verdict) == (requirement, "fails" if must else "fragile")
+    assert requirement == "POS-2" or not finding.message.startswith("raises")
+
+
+def test_trouble_in_a_dtype_counts_only_if_it_is_claimed():
+    adapter, options = zoo.build("narrow angles"), {"components": ["positional_encoding"]}
+    assert verify(adapter, **options).verdict == "fragile"
+    assert verify(adapter, dtypes=["bfloat16"], **options).verdict == "fails"
+    adapter.dtypes = ("float32", "bfloat16")
+    assert verify(adapter, **options).verdict == "fails"
+
+
+def test_a_failure_is_shrunk():
+    report = verify(zoo.build("scale by d_k"), components=["attention"], checks=["ATT-1"])
+    (finding,) = report.components[0].findings
+    sizes = dict(pair.split("=") for pair in finding.smallest.split(":")[0].split(", "))
+    keys = sizes.get("keys", sizes.get("length"))
+    assert (sizes["batch"], sizes["heads"], keys, sizes["d_k"], sizes["d_v"]) == tuple("11221")

@@ -1,0 +1,114 @@
+"""Each named variant is recognised, by name and alone, in an independent implementation."""
+
+import pytest
+
+import zoo
+from transformer_conformance import verify
+from transformer_spec.variants import VARIANTS
+
+SHOWS_IN = {
+    "attention_bias": ["multi_head_attention"],
+    "causal_alignment": ["attention", "causal_mask"],
+    "causality": ["attention", "multi_head_attention", "decoder_layer"],
+    "inner_dropout": ["multi_head_attention", "feed_forward", "encoder_layer"],
+    "norm_placement": ["decoder_layer"],
+    "final_norm": ["transformer"],
+    "norm_eps": ["layer_norm", "encoder_layer"],
+    "norm_bias": ["layer_norm"],
+    "activation": ["feed_forward"],
+    "feed_forward_bias": ["feed_forward"],
+    "embedding_gain": ["embedding"],
+    "embedding_tying": ["transformer"],
+    "output_bias": ["transformer"],
+    "positions": ["positional_encoding"],
+    "position_offset": ["positional_encoding"],
+    "stacks": ["transformer"],
+    "smoothing_spread": ["label_smoothed_loss"],
+    "loss_form": ["label_smoothed_loss"],
+    "loss_reduction": ["label_smoothed_loss"],
+    "rate_factor": ["learning_rate"],
+    "adam_eps": ["adam"],
+    "length_penalty": ["beam_search"],
+    "beam_step": ["beam_search"],
+}
+NUMBERS = {"norm_eps": [1e-5, 2.5e-4, 1e-8], "rate_factor": [2.0, 0.7]}
+
+MODERN = {
+    "norm_placement": "pre",
+    "final_norm": "present",
+    "attention_bias": "present",
+    "activation": "gelu_tanh",
+    "norm_eps": 1e-5,
+    "positions": "concatenated_t2t",
+    "position_offset": "2",
+    "inner_dropout": "present",
+    "smoothing_spread": "V-1",
+}
+
+
+def examine(adapter, component, **options):
+    options = {"dtypes": ["float32"], "profile": "quick", **options}
+    (report,) = verify(adapter, components=[component], **options).components
+    return report
+
+
+def test_every_variant_is_tried():
+    assert {*SHOWS_IN, "matmul_precision"} == set(VARIANTS)
+
+
+@pytest.mark.parametrize(
+    ("component", "name", "value"),
+    [
+        (component, name, value)
+        for name, components in SHOWS_IN.items()
+        for value in NUMBERS.get(name) or list(VARIANTS[name].values)[1:]
+        for component in components
+    ],
+)
+def test_a_variant_is_named(component, name, value):
+    report = examine(zoo.build(**{name: value}), component)
+    assert (report.verdict, report.findings, report.variants) == ("variant", [], {name: value})
+
+
+@pytest.mark.parametrize(
+    "variants",
+    [MODERN, {"positions": "learned", "stacks": "decoder_only"}, {"embedding_gain": "logits"}],
+)
+def test_many_variants_at_once(variants):
+    report = examine(zoo.build(**variants), "transformer")
+    assert (report.findings, report.variants) == ([], variants)
+
+
+def test_a_declared_variant_conforms_and_an_undeclared_one_fails_strictly():
+    adapter, options = (
+        zoo.build(activation="gelu"),
+        {"components": ["feed_forward"], "strict": True},
+    )
+    assert verify(adapter, **options).exit_code == 1
+    assert verify(adapter, expect={"activation": "gelu"}, **options).verdict == "conforms"
+    assert verify(adapter, expect={"feed_forward.activation": "gelu"}, **options).exit_code == 0
+    assert verify(adapter, expect={"decoder_layer.activation": "gelu"}, **options).exit_code == 1
+    assert verify(zoo.build(), expect={"activation": "gelu"}, **options).verdict == "fails"
+
+
+def test_the_gain_is_applied_exactly_once():
+    assert (
+        examine(zoo.build("gain twice", embedding_gain="positions"), "embedding").verdict == "fails"
+    )
+    alone = zoo.build(embedding_gain="positions")
+    alone.components = {"embedding": alone.components["embedding"]}
+    assert examine(alone, "embedding").verdict == "fails"
+    assert examine(alone, "embedding", expect={"embedding_gain": "positions"}).verdict == "conforms"
+
+
+def test_tf32_products_pass_only_as_that_variant():
+    def cut(x):
+        return x + ((x.detach().view(zoo.torch.int32) & -(2**13)).view(x.dtype) - x.detach())
+
+    def attention(query, key, value):
+        return cut((cut(query) @ cut(key).mT / query.shape[-1] ** 0.5).softmax(-1)) @ cut(value)
+
+    adapter = zoo.Adapter("torch")
+    adapter.component(attention)
+    assert examine(adapter, "attention").verdict == "fails"
+    assert examine(adapter, "attention", expect={"matmul_precision": "tf32"}).verdict == "conforms"
