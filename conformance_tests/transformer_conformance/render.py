@@ -49,8 +49,8 @@ def _details(report: ComponentReport) -> Iterator[str]:
     if report.reason:
         yield f"because    {report.reason}"
     alike = defaultdict(list)
-    for finding in report.findings:
-        alike[finding.message, finding.verdict].append(finding)
+    for finding in sorted(report.findings, key=lambda finding: finding.verdict != "fails"):
+        alike[finding.message].append(finding)
     for findings in alike.values():
         yield from describe(findings)
     skipped = defaultdict(list)

@@ -28,8 +28,8 @@ def explain(
     elif key.lower() in VARIANTS:
         print(_variant(VARIANTS[key.lower()]))
     else:
-        close = difflib.get_close_matches(key, [*requirements(), *VARIANTS])
-        hint = f"did you mean {' or '.join(close)}?" if close else "tspec explain lists them"
+        close = difflib.get_close_matches(key, [*requirements(), *VARIANTS], n=1)
+        hint = f"did you mean {close[0]}?" if close else "tspec explain lists them"
         raise InputError(f"no requirement or variant {name!r}; {hint}")
 
 
