@@ -60,6 +60,7 @@ FAULTS = {
 """Faults of `zoo`, by the requirement that each breaks in every component that has it."""
 
 PARTICULAR = {
+    ("transformer", "MSK-4"): ["padding on the query axis"],
     ("beam_search", "GEN-6"): ["beam shared by the batch"],
     ("layer_norm", "GEN-7"): ["scalar gain"],
     ("multi_head_attention", "GEN-8"): ["masking detaches"],

@@ -42,6 +42,15 @@ def test_trouble_in_a_dtype_counts_only_if_it_is_claimed():
     assert verify(adapter, **options).verdict == "fails"
 
 
+def test_stray_dropout_is_not_mistaken_for_a_broken_mask():
+    (report,) = verify(
+        zoo.build("fixed rate"), components=["encoder_layer"], dtypes=["float32"]
+    ).components
+    broken = {finding.requirement: finding.message for finding in report.findings}
+    assert set(broken) == {"GEN-5", "DRP-4", "DRP-5"}
+    assert broken["GEN-5"] == "output is random in training mode, with a dropout rate of 0"
+
+
 def test_a_failure_is_shrunk():
     report = verify(zoo.build("scale by d_k"), components=["attention"], checks=["ATT-1"])
     (finding,) = report.components[0].findings

@@ -31,7 +31,7 @@ SHOWS_IN = {
     "length_penalty": ["beam_search"],
     "beam_step": ["beam_search"],
 }
-NUMBERS = {"norm_eps": [1e-5, 2.5e-4, 1e-8], "rate_factor": [2.0, 0.7]}
+NUMBERS = {"norm_eps": [1e-5, 2.5e-4, 1e-12, 0.0], "rate_factor": [2.0, 0.7]}
 
 MODERN = {
     "norm_placement": "pre",
@@ -63,6 +63,7 @@ def test_every_variant_is_tried():
         for name, components in SHOWS_IN.items()
         for value in NUMBERS.get(name) or list(VARIANTS[name].values)[1:]
         for component in components
+        if (name, value) != ("embedding_gain", "absent")
     ],
 )
 def test_a_variant_is_named(component, name, value):
@@ -99,6 +100,13 @@ def test_the_gain_is_applied_exactly_once():
     alone.components = {"embedding": alone.components["embedding"]}
     assert examine(alone, "embedding").verdict == "fails"
     assert examine(alone, "embedding", expect={"embedding_gain": "positions"}).verdict == "conforms"
+
+
+@pytest.mark.parametrize("component", ["embedding", "transformer"])
+def test_the_gain_may_be_absent_only_beside_learned_positions(component):
+    report = examine(zoo.build(embedding_gain="absent", positions="learned"), component)
+    assert (report.verdict, report.variants["embedding_gain"]) == ("variant", "absent")
+    assert examine(zoo.build(embedding_gain="absent"), component).verdict == "fails"
 
 
 def test_tf32_products_pass_only_as_that_variant():

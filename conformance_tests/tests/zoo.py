@@ -31,6 +31,8 @@ def softmax(o, scores, mask=None):
         scores, mask = scores + bias, mask > -math.inf
     if o.fault == "masking detaches" and not mask.all():
         scores = scores.detach()
+    if o.fault == "padding on the query axis":
+        return scores.masked_fill(~mask, -1e9).softmax(-1)
     fill = {"weak fill": -10, "finite fill": -1e4, "zero fill": 0}.get(o.fault, -math.inf)
     empty = ~mask.any(-1, keepdim=True) & (o.fault != "empty rows")
     x = scores.masked_fill(~mask, fill).masked_fill(empty, 0)
@@ -203,7 +205,7 @@ class Layer(nn.Module):
             parts["cross_attention"] = MultiHead(o, c)
         self.o, self.parts = o, nn.ModuleDict({**parts, "feed_forward": FeedForward(o, c)})
         self.norms = nn.ModuleDict({name: Norm(o, c) for name in self.parts})
-        self.drop = Dropout(o, 0 if o.fault == "rate not passed on" else c.dropout)
+        self.drop = Dropout(o, {"rate not passed on": 0, "fixed rate": 0.1}.get(o.fault, c.dropout))
 
     def wrap(self, name, x, arguments):
         part, norm = self.parts[name], self.norms[name]
@@ -308,6 +310,8 @@ class Model(nn.Module):
             if o.stacks == "encoder_only":
                 return memory
             context = None, memory, real
+            if o.fault == "padding on the query axis":
+                context = (decoder_input != PAD)[:, :, None], memory, real
         states = self.stack("decoder", "embedding", decoder_input, *context)
         logits = F.linear(states, self.part("output", "embedding").weight, self.bias)
         return logits / self.c.d_model**0.5 if o.embedding_gain == "logits" else logits

@@ -58,6 +58,7 @@ def target_code(excuse: str = "") -> Iterator[None]:
 class Candidate:
     def __init__(self, component: Component, entry: Callable[..., Any], library: Library) -> None:
         self.component, self.library, self._entry = component, library, entry
+        self.repeatable: dict[Path, bool] = {}
         self._maps: dict[Config, WeightMap] = {}
         self._taken = () if component.fields is None else read_fields(entry, component.fields)
         self.fields = CONFIG_FIELDS if "config" in self._taken else frozenset(self._taken)

@@ -48,6 +48,8 @@ class Search:
     variants: Sequence[str]
     probes: Sequence[Regime]
     needs: Sequence[Need] = ()
+    admits: Callable[[Choices], bool] = lambda choices: True
+    """Whether a combination is legitimate."""
 
 
 def call_block(block: Block[Any], case: Case, arity: int, keywords: Mapping[str, Any]) -> Any:
@@ -79,4 +81,4 @@ class Component:
     observe: Callable[[Callable[[Regime], Trial]], Choices] | None = None
     """The variants that show only in its behaviour."""
     inherits: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """Variants that it may take only if one of these other components does."""
+    """Variants taken over from these other components. Only those it searches are its own."""

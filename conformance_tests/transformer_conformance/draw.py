@@ -49,3 +49,9 @@ class Draw:
         choice = options[self._choose(len(options)) if len(options) > 1 else 0]
         self.picks[label] = choice
         return choice
+
+
+def fixed(regime: Regime) -> Draw:
+    """For a probe, which needs no search and is the same under every seed."""
+    rng = np.random.default_rng(0)
+    return Draw(lambda options: int(rng.integers(options)), regime, 0)

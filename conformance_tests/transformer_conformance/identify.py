@@ -9,7 +9,7 @@ import numpy as np
 from transformer_conformance.candidate import SAMPLE, Candidate
 from transformer_conformance.cases import Case
 from transformer_conformance.component import Regime, Search
-from transformer_conformance.draw import Draw
+from transformer_conformance.draw import fixed
 from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.findings import Uninformative, Violation
 from transformer_conformance.oracle.budget import OUTPUT_UNITS
@@ -52,9 +52,8 @@ def identify(
     choices = structural_choices(candidate) | dict(given)
 
     def trial(regime: Regime) -> Trial:
-        rng = np.random.default_rng(0)
-        draw = Draw(lambda options: int(rng.integers(options)), regime, 0)
-        return Trial(candidate, Oracle(component.formula, dict(choices)), dtype, draw, expected)
+        oracle = Oracle(component.formula, dict(choices))
+        return Trial(candidate, oracle, dtype, fixed(regime), expected)
 
     for dtype in dtypes:  # noqa: B007 (`trial` reads it)
         with suppress(Violation, Uninformative):
@@ -77,7 +76,8 @@ def identify(
     if component.observe:
         with suppress(Violation, Uninformative):  # The checks will report it.
             choices |= component.observe(trial)
-    return choices
+    searched = {name for search in component.searches for name in search.variants}
+    return {name: v for name, v in choices.items() if name in searched or name not in given}
 
 
 def _values(name: str, current: Choice) -> Sequence[Choice]:
@@ -89,6 +89,7 @@ class _Probes:
     """A few outputs of the implementation, to hold against the reference under each variant."""
 
     def __init__(self, search: Search, make_trial: Callable[[Regime], Trial]) -> None:
+        self._admits = search.admits
         self._seen: list[tuple[Case, Array]] = []
         for regime in search.probes:
             trial = make_trial(regime)
@@ -120,7 +121,7 @@ class _Probes:
         product = itertools.product(*(_values(name, start[name]) for name in free))
         changes = [dict(zip(free, values, strict=True)) for values in product]
         changes.sort(key=lambda change: sum(start[name] != change[name] for name in free))
-        return ({**start, **change} for change in changes[1:])
+        return filter(self._admits, ({**start, **change} for change in changes[1:]))
 
     def _closest(self, best: Choices, others: Iterator[Choices]) -> Choices:
         distance = self._distance(best)
@@ -142,7 +143,8 @@ class _Probes:
             step = float(slope @ errors / (slope @ slope)) if slope.any() else 0.0
             number = max(number - step, number / 10)
         good = self._distance(at(number)) / _CLEARLY_CLOSER + self._dtype.roundoff / 4
-        rounded = [float(start[name]), *(float(f"{number:.{digits}g}") for digits in range(1, 9))]
+        digits = (float(f"{number:.{count}g}") for count in range(1, 9))
+        rounded = [float(start[name]), *_DECADES, 0.0, *digits]
         return next((at(n) for n in rounded if self._distance(at(n)) <= good), start)
 
     def _errors(self, choices: Choices) -> Array:

@@ -15,8 +15,8 @@ STATES = ("batch", "length", "d_model")
 SHORT_LIMIT = 32
 """`max_length` in all cases but the long ones."""
 
-TINY = 0.01
-"""The factor on a case of scale "tiny", whose variances are small enough for eps to show."""
+SCALES = {"ordinary": 1.0, "tiny": 1e-2, "minute": 1e-5}
+"""The size of a case's activations. Small variances let the norm's eps show."""
 
 
 def draw_config(
@@ -96,7 +96,7 @@ def draw_weights(trial: Trial, config: Config, scale: float = 1) -> dict[str, Ar
 
 
 def draw_scale(trial: Trial) -> float:
-    return TINY if trial.draw.directed("scale", "ordinary") == "tiny" else 1.0
+    return SCALES[trial.draw.directed("scale", "ordinary")]
 
 
 def draw_states(trial: Trial, least_width: int = 1, even: bool = False) -> Case:

@@ -15,12 +15,14 @@ from transformer_conformance.candidate import (
     Path,
 )
 from transformer_conformance.cases import Case
-from transformer_conformance.draw import Draw
+from transformer_conformance.draw import DISTINCT, Draw, fixed
 from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.findings import Raised, Uninformative, Violation
 from transformer_conformance.oracle.budget import Arrays, Budget
 from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
 from transformer_spec.variants import Choices
+
+_LARGE = {**DISTINCT, "batch": [16], "least width": [8], "padding": ["none"]}
 
 _SHORT = 64
 """A module that is not told `max_length` may have a limit of its own, above this length."""
@@ -76,15 +78,24 @@ class Trial:
         native = self.call(case, path)
         return case.judged(self.instance(case).read(native, self.oracle.output(case).shape))
 
-    def is_random(self, case: Case) -> bool:
-        """Whether two calls in training mode differ."""
-        first, second = self.run(case, TRAINING), self.run(case, TRAINING)
-        return not np.array_equal(first, second, equal_nan=True)
+    def is_random(self, case: Case, path: Path) -> bool:
+        return not np.array_equal(self.run(case, path), self.run(case, path), equal_nan=True)
 
-    def paths(self, case: Case) -> list[Path]:
-        """Every path that it has. Dropout that the suite cannot turn off rules out training."""
+    def is_repeatable(self, path: Path) -> bool:
+        """Judged once, with no dropout asked for, on a case too large to repeat by chance."""
+        known = self.candidate.repeatable
+        if path not in known:
+            large = Trial(self.candidate, self.oracle, self.dtype, fixed(_LARGE), self.expected)
+            try:
+                known[path] = not large.is_random(large.case(), path)
+            except Violation:
+                known[path] = True  # A crash is for the check itself to meet.
+        return known[path]
+
+    def paths(self) -> list[Path]:
+        """Every path that it has, except training if stray dropout makes that random."""
         candidate, paths = self.candidate, [EVALUATION]
-        if candidate.has_modes and ("dropout" in candidate.fields or not self.is_random(case)):
+        if candidate.has_modes and self.is_repeatable(TRAINING):
             paths.append(TRAINING)
         if candidate.library.differentiable:
             paths.append(NO_GRADIENTS)
@@ -137,6 +148,16 @@ class Trial:
             raise Uninformative("the output is not finite")
         if not np.array_equal(got, before):
             self.require_close(self.budget(case), {OUTPUT: got}, message, {OUTPUT: before})
+
+    def require_law(self, case: Case, got: Array, before: Array, message: str) -> None:
+        """As `require_same`, where `message` blames a change that was made to the input."""
+        self.require_repeatable()
+        self.require_same(case, got, before, message)
+
+    def require_repeatable(self) -> None:
+        """Randomness would break every law. It is a fault of its own, which the formula reports."""
+        if not self.is_repeatable(EVALUATION):
+            raise Uninformative("its output is random in evaluation mode")
 
 
 def _rough(number: float) -> str:

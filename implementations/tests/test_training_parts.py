@@ -8,6 +8,7 @@ from transformer_torch.batching import Corpus
 from transformer_torch.loss import projected_loss
 from transformer_torch.optimisation import learning_rate
 from transformer_torch.recipe import resolve
+from transformer_torch.vocabulary import Vocabulary
 
 
 def test_batches_hold_every_usable_pair_once_and_respect_the_limit():
@@ -55,3 +56,11 @@ def test_a_budget_of_any_size_reaches_the_peak_and_comes_down(steps):
 def test_without_a_budget_base_keeps_the_papers_recipe():
     recipe = resolve("base")[1]
     assert (recipe.schedule, recipe.warmup, recipe.max_steps) == ("paper", 4000, 100_000)
+
+
+def test_the_vocabulary_keeps_characters_and_unifies_spaces_and_accents():
+    text = "猫，犬！ 3 m² … grün"
+    vocabulary = Vocabulary.learn([text], 100)
+    clean, saved = vocabulary.encode([text, " 猫，犬！\t3\xa0m²  …\x85gru\u0308n"])
+    assert clean == saved
+    assert vocabulary.decode(clean) == text

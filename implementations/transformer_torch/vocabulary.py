@@ -2,6 +2,7 @@
 
 import io
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import sentencepiece
@@ -21,10 +22,11 @@ class Vocabulary:
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.Train(
-                sentence_iterator=iter(lines),
+                sentence_iterator=map(_normalise, lines),
                 model_writer=model,
                 model_type="bpe",
                 vocab_size=size,
+                normalization_rule_name="identity",
                 hard_vocab_limit=False,
                 character_coverage=1.0,
                 pad_id=PAD,
@@ -44,8 +46,13 @@ class Vocabulary:
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         """Each line's ids, followed by END."""
-        ids: list[list[int]] = self._processor.Encode(list(lines), add_eos=True)
+        ids: list[list[int]] = self._processor.Encode(list(map(_normalise, lines)), add_eos=True)
         return ids
 
     def decode(self, ids: list[int]) -> str:
         return str(self._processor.Decode(ids))
+
+
+def _normalise(line: str) -> str:
+    """NFC and single spaces. SentencePiece's own NFKC would rob a model of ， and ²."""
+    return " ".join(unicodedata.normalize("NFC", line).split())

@@ -46,6 +46,8 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
             return [("embed", _plain_lookup), ("positional_encoding", _gain_then_positions)]
         case "embedding_gain", "logits":
             return [("embed", _plain_lookup), ("to_logits", _shrunk_logits)]
+        case "embedding_gain", "absent":
+            return [("embed", _plain_lookup)]
         case "embedding_tying", _:
             source = partial(_own_table, "embedding", "source_embedding")
             return [("encode", source), ("predict", partial(_own_table, "embedding", "output"))]

@@ -96,6 +96,7 @@ _ALL = (
             "lookup": "on the embeddings",
             "positions": "in the position module, before its table is added",
             "logits": "nowhere at the input; the logits are divided by it",
+            "absent": "nowhere; only beside learned positions, which find their own scale",
         },
     ),
     _choice(

@@ -187,11 +187,11 @@ def _placed_and_scaled(trial: Trial) -> None:
 
 def observe_randomness(make_trial: Callable[[Regime], Trial]) -> Choices:
     """For a sub-layer alone, in which the paper drops nothing."""
-    trial = make_trial({**_ACTIVE, "pattern": ["full"], "padding": ["none"]})
+    trial = make_trial({**_ACTIVE, "batch": [16], "pattern": ["full"], "padding": ["none"]})
     if needs.dropout(trial.candidate, trial.choices):
         return {}
     case = trial.case()
-    return {"inner_dropout": "present" if trial.is_random(case) else "absent"}
+    return {"inner_dropout": "present" if trial.is_random(case, TRAINING) else "absent"}
 
 
 def observe_inner_dropout(make_trial: Callable[[Regime], Trial]) -> Choices:

@@ -39,6 +39,15 @@ def _odd_width(trial: Trial) -> None:
             raise
 
 
+def gain_is_legitimate(choices: Choices) -> bool:
+    return choices["embedding_gain"] != "absent" or choices["positions"] == "learned"
+
+
+def _needs_no_other_part(choices: Choices) -> bool:
+    """A gain applied elsewhere is inherited from where it was seen, and never assumed."""
+    return choices["embedding_gain"] in ("lookup", "absent") and gain_is_legitimate(choices)
+
+
 def _interleaved(candidate: Candidate, choices: Choices) -> str | None:
     return None if choices.get("positions") == "interleaved" else "its table is not the paper's"
 
@@ -49,7 +58,10 @@ COMPONENTS = [
         draw=_draw_embedding,
         formula=lambda ref, case, choices: ref.embed(case.weights, case["tokens"]),
         fields=("vocab_size", "d_model"),
-        inherits={"embedding_gain": ("positional_encoding", "transformer")},
+        inherits=dict.fromkeys(
+            ["embedding_gain", "positions"], ("positional_encoding", "transformer")
+        ),
+        searches=[Search(["embedding_gain"], [DISTINCT], admits=_needs_no_other_part)],
         checks=[
             general.PARAMETERS,
             *general.CALLS,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from transformer_conformance.candidate import TRAINING
 from transformer_conformance.cases import take
 from transformer_conformance.checks import needs
 from transformer_conformance.component import Check, Regime
@@ -32,7 +33,7 @@ def _dtype(trial: Trial) -> None:
 def _inputs_untouched(trial: Trial) -> None:
     case = trial.case()
     instance = trial.instance(case)
-    for path in trial.paths(case):
+    for path in trial.paths():
         natives = instance.natives(case)
         instance.call(case, natives, path)
         for name, native in natives.items():
@@ -72,13 +73,17 @@ def _parameters_learn(trial: Trial) -> None:
 
 def _paths_agree(trial: Trial) -> None:
     case = trial.case()
-    first, *others = trial.paths(case)
+    first, *others = trial.paths()
+    usual, candidate = trial.run(case, first), trial.candidate
+    if candidate.has_modes and "dropout" in candidate.fields and TRAINING not in others:
+        trial.require_repeatable()
+        if trial.is_random(case, TRAINING):
+            raise Violation("output is random in training mode, with a dropout rate of 0")
     if not others:
         raise Uninformative("it has one code path")
-    usual = trial.run(case, first)
     for path in others:
         message = f"output {path.name} differs from the usual path's"
-        trial.require_same(case, trial.run(case, path), usual, message)
+        trial.require_law(case, trial.run(case, path), usual, message)
 
 
 def _batch_independent(trial: Trial) -> None:
@@ -87,7 +92,7 @@ def _batch_independent(trial: Trial) -> None:
     together = take(trial.run(case), case.output_axes, "batch", sample)
     alone = case.take("batch", sample)
     message = "a sample's output changes with its batch mates"
-    trial.require_same(alone, together, trial.run(alone), message)
+    trial.require_law(alone, together, trial.run(alone), message)
 
 
 def _equivariant(trial: Trial) -> None:
@@ -98,7 +103,7 @@ def _equivariant(trial: Trial) -> None:
         order = np.roll(trial.rng.permutation(case.size(axis)), 1)
         case, output = case.take(axis, order), take(output, case.output_axes, axis, order)
     message = "reordering the positions does more than reorder the output; it is off"
-    trial.require_same(case, trial.run(case), output, message)
+    trial.require_law(case, trial.run(case), output, message)
 
 
 def _parameters(trial: Trial) -> None:

@@ -33,14 +33,14 @@ from transformer_spec.variants import Choices
 
 TINY: Regime = {**UNMASKED, **WIDE, "scale": ["tiny"]}
 LAYER_VARIANTS = ("norm_placement", "activation", "norm_eps")
-LAYER_PROBES = ({**UNMASKED, **WIDE}, TINY)
+LAYER_PROBES = ({**UNMASKED, **WIDE}, TINY, {**TINY, "scale": ["minute"]})
 LEAST_WIDTH = 4
 """Narrower norms saturate, so that rounding flips a whole row and hides everything before it."""
 
 
 def _draw_norm(trial: Trial) -> Case:
     case = draw_states(trial)
-    x = case["x"]
+    x = draw_scale(trial) * case["x"]
     match trial.draw.directed("rows", "ordinary"):
         case "tiny":
             x = x / 1000
@@ -58,7 +58,7 @@ def _ignores_the_mean(trial: Trial) -> None:
     if not np.isfinite(got).all() and np.isfinite(trial.oracle.output(case)).all():
         raise Violation(f"output is not finite on {trial.draw.picks['rows']} rows")
     centred = case.changed({"x": case["x"] - case["x"][..., :1]})
-    trial.require_same(
+    trial.require_law(
         case, got, trial.run(centred), "adding a constant to a row changes its output"
     )
 
@@ -136,7 +136,7 @@ COMPONENTS = [
         draw=_draw_norm,
         formula=lambda ref, case, choices: ref.layer_norm(case.weights, case["x"]),
         fields=("d_model",),
-        searches=[Search(["norm_eps"], [{**DISTINCT, **WIDE}, _SMALL_ROWS])],
+        searches=[Search(["norm_eps"], LAYER_PROBES)],
         checks=[
             *_POSITION_WISE,
             general.formula("NRM-1", DISTINCT, _SMALL_ROWS, _BROAD, STRIDED),

@@ -79,11 +79,11 @@ def _altered(trial: Trial, case: Case, axes: slice) -> list[tuple[Case, Array]]:
 def _unseen(what: str, axes: slice, trial: Trial) -> None:
     case = trial.case()
     alterations = _altered(trial, case, axes)
-    for path in trial.paths(case):
+    for path in trial.paths():
         before = trial.run(case, path)
         for altered, blind in alterations:
             after = np.where(blind, trial.run(altered, path), before)
-            trial.require_same(case, after, before, f"{what} changes the output {path.name}")
+            trial.require_law(case, after, before, f"{what} changes the output {path.name}")
 
 
 def _fill_is_infinite(trial: Trial) -> None:
@@ -97,6 +97,7 @@ def _fill_is_infinite(trial: Trial) -> None:
             raise Uninformative("such large scores overflow")
         # Rounding decides the winner among such scores, so the reference gives no useful budget.
         if not is_negligible(trial, after - before, before):
+            trial.require_repeatable()
             raise Violation(
                 "a masked key is attended to when the allowed scores are very negative",
                 f"scores of about ±{size**2:.0e}",
@@ -143,13 +144,13 @@ def _padding_is_inert(trial: Trial) -> None:
             short, output = short.take(axis, kept), take(output, case.output_axes, axis, kept)
     if short is case:
         raise Uninformative("there was no padding")
-    trial.require_same(short, output, trial.run(short), "padding on the right changes the output")
+    trial.require_law(short, output, trial.run(short), "padding on the right changes the output")
 
 
 def _empty_rows(trial: Trial) -> None:
     case = trial.case()
     budget = trial.budget(case)
-    for path in trial.paths(case):
+    for path in trial.paths():
         message = f"a query with no allowed key gets a wrong output {path.name}"
         trial.require_close(budget, {OUTPUT: trial.run(case, path)}, message)
     if trial.candidate.library.differentiable:

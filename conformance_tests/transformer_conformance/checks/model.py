@@ -9,7 +9,7 @@ import numpy as np
 from transformer_conformance.candidate import CACHED, Candidate
 from transformer_conformance.cases import Case
 from transformer_conformance.checks import dropout, general, masking, needs
-from transformer_conformance.checks.embeddings import POSITION_VARIANTS
+from transformer_conformance.checks.embeddings import POSITION_VARIANTS, gain_is_legitimate
 from transformer_conformance.checks.layers import LAYER_PROBES, LAYER_VARIANTS, LEAST_WIDTH, TINY
 from transformer_conformance.checks.training import LOSS_VARIANTS
 from transformer_conformance.component import Check, Component, Need, Regime, Search, call_block
@@ -71,11 +71,18 @@ def _draw(trial: Trial) -> Case:
     arguments: dict[str, Any] = {"source": tokens("source", padding)} if stacks == "both" else {}
     smoothing = draw.directed("smoothing", None)
     name = "decoder_input" if smoothing is None else "target"
-    arguments[name] = tokens("length", "none" if smoothing is None else padding)
+    pads = draw.directed("target pads", "none") if smoothing is None else padding
+    arguments[name] = tokens("length", pads)
     axes = {key: ("batch", "source") if key == "source" else _LENGTH for key in arguments}
     if smoothing is not None:
         return replace(case, arguments={**arguments, "smoothing": smoothing}, axes=axes)
-    return replace(case, arguments=arguments, axes=axes, output_axes=(*_LENGTH, "vocab_size"))
+    return replace(
+        case,
+        arguments=arguments,
+        axes=axes,
+        output_axes=(*_LENGTH, "vocab_size"),
+        real_queries=lambda case: case["decoder_input"] != PAD,
+    )
 
 
 def _invoke(block: Block[Any], case: Case, arity: int, keywords: Mapping[str, Any]) -> Any:
@@ -111,7 +118,7 @@ def _sight(trial: Trial, case: Case) -> dict[str, Array]:
 def _cache_agrees(trial: Trial) -> None:
     case = trial.case()
     message = "decoding one position at a time differs from the full pass"
-    trial.require_same(case, trial.run(case, CACHED), trial.run(case), message)
+    trial.require_law(case, trial.run(case, CACHED), trial.run(case), message)
 
 
 def _pads_are_unseen(trial: Trial) -> None:
@@ -124,7 +131,7 @@ def _pads_are_unseen(trial: Trial) -> None:
     before, after = trial.run(case), trial.run(case.changed({name: table}))
     if "vocab_size" in case.output_axes:
         after[..., PAD] = before[..., PAD]  # A tied table also gives the logit of PAD.
-    trial.require_same(case, after, before, "the embedding of PAD changes the output")
+    trial.require_law(case, after, before, "the embedding of PAD changes the output")
 
 
 def _future_gets_no_gradient(trial: Trial) -> None:
@@ -143,6 +150,8 @@ def _future_gets_no_gradient(trial: Trial) -> None:
 
 _DEEP: Regime = {**DISTINCT, "layers": [2], "padding": ["right"]}
 _SEVERAL: Regime = {**masking.SEVERAL, "layers": [2]}
+_GAPS: Regime = {**_SEVERAL, "length": [4, 5], "target pads": ["left", "inner"]}
+"""A pad whose own row of the mask is emptied may read the future, and pass it on."""
 _LOSS: Regime = {**DISTINCT, "smoothing": [0.1, 0.3]}
 _DECODER = _has("decoder")
 
@@ -158,7 +167,9 @@ COMPONENTS = [
         structure=_stacks,
         searches=[
             Search(
-                [*LAYER_VARIANTS, *POSITION_VARIANTS], [{**p, "layers": [1]} for p in LAYER_PROBES]
+                [*LAYER_VARIANTS, *POSITION_VARIANTS],
+                [{**p, "layers": [1]} for p in LAYER_PROBES],
+                admits=gain_is_legitimate,
             ),
             Search(LOSS_VARIANTS, [{**_LOSS, "padding": ["none"]}], [_has_loss, _DECODER]),
         ],
@@ -193,7 +204,7 @@ COMPONENTS = [
                 after_formula=True,
             ),
             replace(masking.PADDING, needs=(), effort=1),
-            Check("MSK-4", masking.unseen_future, [_SEVERAL], [_DECODER]),
+            Check("MSK-4", masking.unseen_future, [_SEVERAL, _GAPS], [_DECODER]),
             Check(
                 "MSK-5",
                 _future_gets_no_gradient,

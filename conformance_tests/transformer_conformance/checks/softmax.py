@@ -76,7 +76,7 @@ def _shift_invariant(trial: Trial) -> None:
     shift = trial.rng.integers(-40, 40, (*scores.shape[:-1], 1))
     before, after = case.changed({"scores": scores}), case.changed({"scores": scores + shift})
     message = "adding a constant to a row of scores changes its weights"
-    trial.require_same(after, trial.run(after), trial.run(before), message)
+    trial.require_law(after, trial.run(after), trial.run(before), message)
 
 
 def _finite(trial: Trial) -> None:

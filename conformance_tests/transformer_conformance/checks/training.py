@@ -44,7 +44,7 @@ def _padding_is_ignored(trial: Trial) -> None:
         "target": np.concatenate([target, np.full(junk.shape[:2], PAD)], axis=1),
     }
     message = "appending padding changes the loss"
-    trial.require_same(case, trial.run(case.changed(padded)), trial.run(case), message)
+    trial.require_law(case, trial.run(case.changed(padded)), trial.run(case), message)
 
 
 def _draw_rate(trial: Trial) -> Case:
