@@ -9,6 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from transformer_conformance.faults import FAULTS
+from transformer_spec.requirements import requirements
+from transformer_spec.variants import VARIANTS
+
 HEADER = """\
 import numpy as np
 from transformer_spec import Adapter, Block
@@ -170,3 +174,20 @@ def test_under_pytest_a_fault_fails_and_the_rest_passes(tmp_path):
     out = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False).stdout
     for expected in ("SMX-4-float64] FAILED", "GEN-1-float64] PASSED", "SMX-5-float64] SKIPPED"):
         assert f"[softmax-{expected}" in out
+
+
+def test_explain(tspec):
+    status, out, _ = tspec("explain", "att-1")
+    assert status == 0
+    assert out.startswith("ATT-1 MUST: attention is equation 1 (§3.2.1)")
+    assert "softmax(Q Kᵀ / √d_k) V" in out
+    assert "x + Sublayer(LayerNorm(x))" in tspec("explain", "norm_placement=pre")[1]
+    assert len(tspec("explain")[1].splitlines()) == len(requirements()) + len(VARIANTS) + len(
+        FAULTS
+    )
+    assert "Remedy: fill with -inf." in tspec("explain", "mask-fill-zero")[1]
+    status, _, error = tspec("explain", "activations")
+    assert (status, error) == (
+        2,
+        "tspec: no requirement, variant or fault 'activations'; did you mean activation?\n",
+    )

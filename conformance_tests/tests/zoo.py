@@ -24,6 +24,8 @@ ACTIVATIONS = {
 
 
 def softmax(o, scores, mask=None):
+    if o.fault == "mask after softmax":
+        return scores.softmax(-1) * (1 if mask is None else mask)
     if mask is None:
         mask = torch.ones_like(scores, dtype=torch.bool)
     if mask.is_floating_point():
@@ -94,11 +96,13 @@ def attention(o, q, k, v, mask=None, causal=False, drop=None, width=None):
     if o.style == "fused":
         return F.scaled_dot_product_attention(q, k, v, mask)
     d_k = q.shape[-1]
-    scale = {"scale by d_model": width or d_k, "scale by d_k": d_k**2}.get(o.fault, d_k) ** -0.5
+    scale = {"scale by d_model": width or d_k, "scale by d_k": d_k**2, "no scale": 1}.get(
+        o.fault, d_k
+    ) ** -0.5
     if o.style == "by hand":
         scores = torch.einsum("...qd,...kd->...qk", q * scale**0.5, k * scale**0.5)
     else:
-        scores = q @ k.mT * scale
+        scores = q @ (k.reshape(k.mT.shape) if o.fault == "keys by reshape" else k.mT) * scale
     weights = softmax(o, scores, mask)
     return (drop(weights) if drop else weights) @ v
 
@@ -133,7 +137,11 @@ class Norm(nn.Module):
             variance = (x * x).mean(-1, keepdim=True) - mean * mean
         if o.fault == "sample variance":
             variance = variance * x.shape[-1] / max(1, x.shape[-1] - 1)
-        if o.fault == "eps outside":
+        if o.fault == "no root":
+            y = (x - mean) / (variance + o.norm_eps)
+        elif o.fault == "no centring":
+            y = F.rms_norm(x, x.shape[-1:], eps=o.norm_eps)
+        elif o.fault == "eps outside":
             y = (x - mean) / (variance.sqrt() + o.norm_eps)
         elif o.style == "by hand" or o.fault:
             y = (x - mean) / (variance + o.norm_eps).sqrt()
@@ -182,7 +190,9 @@ class FeedForward(nn.Module):
         super().__init__()
         bias = o.feed_forward_bias == "present"
         self.up, self.down = nn.Linear(c.d_model, c.d_ff, bias), nn.Linear(c.d_ff, c.d_model, bias)
-        self.activation = F.leaky_relu if o.fault == "leaky" else ACTIVATIONS[o.activation]
+        self.activation = {"leaky": F.leaky_relu, "linear": torch.clone}.get(
+            o.fault, ACTIVATIONS[o.activation]
+        )
         self.drop = Dropout(o, c.dropout if o.inner_dropout == "present" else 0)
 
     def forward(self, x):
@@ -211,6 +221,8 @@ class Layer(nn.Module):
         part, norm = self.parts[name], self.norms[name]
         if self.o.fault == "residual dropped":
             return norm(self.drop(x + part(*arguments(x))))
+        if self.o.fault == "no residual":
+            return norm(self.drop(part(*arguments(x))))
         if self.o.fault == "residual from the norm":
             return norm(x) + self.drop(part(*arguments(norm(x))))
         if self.o.norm_placement == "pre":
@@ -255,10 +267,13 @@ class Positions(nn.Module):
         o, pairs = self.o, (d + (self.o.fault != "odd width")) // 2
         steps = max(1, pairs - 1) if o.positions == "concatenated_t2t" else d / 2
         steps /= 2 if o.fault == "exponent doubled" else 1
-        rates = torch.exp(torch.arange(pairs) * (-math.log(10_000) / steps))
+        rates = torch.exp(
+            torch.arange(pairs) * (-math.log(1000 if o.fault == "base 1000" else 10_000) / steps)
+        )
         angles = (torch.arange(length) + int(o.position_offset))[:, None] * rates
         angles = angles.to(dtype) if o.fault == "narrow angles" else angles
-        both = [angles.sin(), angles.cos()]
+        both = [angles.sin(), (angles * 10_000 ** (-(o.fault == "unpaired") / d)).cos()]
+        both = both[::-1] if o.fault == "cosine first" else both
         table = (
             torch.stack(both, -1).flatten(1) if o.positions == "interleaved" else torch.cat(both, 1)
         )
@@ -266,6 +281,8 @@ class Positions(nn.Module):
 
     def forward(self, x):
         _, length, d = x.shape
+        if self.o.fault == "sequence first":
+            return x + self.sinusoids(len(x), d, x.dtype)[:, None]
         table = self.sinusoids(length, d, x.dtype) if self.table is None else self.table[:length]
         return self.drop(x * (d**0.5 if self.o.embedding_gain == "positions" else 1) + table)
 
@@ -344,7 +361,7 @@ def loss(o, logits, target, smoothing):
         q[..., PAD] = 0
     q.scatter_(-1, target[..., None], 1 - smoothing + smoothing / others * (others == vocabulary))
     each = (-q * log_p + (torch.xlogy(q, q) if o.loss_form == "kl" else 0)).sum(-1)
-    real = target != PAD
+    real = target != (-1 if o.fault == "padding trained" else PAD)
     count = real.numel() if o.fault == "padding counted" else real.sum()
     return each[real].sum() / (count if o.loss_reduction == "mean" else 1)
 
@@ -354,7 +371,9 @@ def adam(o, parameter, gradients, rates):
     (b1, b2), m, v = betas, 0, 0
     for t, (g, rate) in enumerate(zip(gradients, rates, strict=True), 1):
         m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g * g
-        eps = 1e-9 * (1 - b2**t).sqrt() if o.adam_eps == "corrected" else 1e-9
+        t = math.inf if o.fault == "no correction" else t
+        eps = 1e-8 if o.fault == "default eps" else 1e-9
+        eps *= (1 - b2**t).sqrt() if o.adam_eps == "corrected" else 1
         parameter = parameter - rate * (1 - b2**t).sqrt() / (1 - b1**t) * m / (v.sqrt() + eps)
     return parameter
 

@@ -35,6 +35,8 @@ class Check:
     is_formula: bool = False
     after_formula: bool = False
     """It compares with the reference, so under a wrong formula it would blame the wrong thing."""
+    telling: Sequence[Regime] = ()
+    """If it compares with the reference: a few regimes that tell one fault from another."""
     only_if_declared: bool = False
     """It is left out unless the user has declared a variant that concerns the component."""
     effort: float = 1
@@ -68,6 +70,8 @@ class Component:
 
     fields: tuple[str, ...] | None = None
     """For a Block, the fields of Config that its builder must take. None for a plain function."""
+    parts: Sequence[str] = ()
+    """The components that it is built from, at any depth, the innermost first."""
     fewest_arguments: int | None = None
     invoke: Callable[[Block[Any], Case, int, Mapping[str, Any]], Any] = call_block
     dtypes: Sequence[str] | None = None

@@ -1,24 +1,26 @@
 """One component of one target: binding it, naming its variants and running its checks."""
 
-import shlex
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from transformer_conformance.candidate import Candidate
 from transformer_conformance.component import Check, Component
+from transformer_conformance.diagnose import Diagnosis, diagnose
 from transformer_conformance.draw import Draw
 from transformer_conformance.dtypes import DTYPES
-from transformer_conformance.explore import Counterexample, explore, scratch_storage
+from transformer_conformance.explore import Counterexample, Exploration, explore, scratch_storage
 from transformer_conformance.findings import Unverifiable, Violation
 from transformer_conformance.identify import identify
 from transformer_conformance.libraries.base import Library
 from transformer_conformance.oracle.evaluation import Oracle
-from transformer_conformance.report import CheckResult, ComponentReport, Finding
+from transformer_conformance.probes import Explanation, probe
+from transformer_conformance.replay import replay
+from transformer_conformance.report import Cause, CheckResult, ComponentReport, Finding
 from transformer_conformance.settings import PROFILES, Settings
 from transformer_conformance.targets import Target
 from transformer_conformance.trial import Trial
@@ -38,12 +40,14 @@ class Examination:
         target: Target,
         library: Library,
         settings: Settings,
-        choices_of: Callable[[str], Choices],
+        siblings: Mapping[str, "Examination"],
     ) -> None:
+        """`siblings` are the target's components, whether the user asked for them or not."""
         assert target.adapter
         self.component, self.target, self.library = component, target, library
         self.settings, self.expected = settings, settings.expected(component.name)
-        self._entry, self._choices_of = target.adapter.components[component.name], choices_of
+        self._entry, self._siblings = target.adapter.components[component.name], siblings
+        self._diagnoses: dict[str, Diagnosis] = {}
         self._results: dict[tuple[str, str | None], CheckResult] = {}
 
         asked = tuple(dict.fromkeys(settings.dtypes or target.adapter.dtypes))
@@ -87,7 +91,9 @@ class Examination:
 
     @property
     def departures(self) -> Choices:
-        return {n: value for n, value in self.choices.items() if value != VARIANTS[n].default}
+        """Under a wrong formula, the variants show only once the faults are known."""
+        choices = next((found.choices for found in self._diagnoses.values()), self.choices)
+        return {n: value for n, value in choices.items() if value != VARIANTS[n].default}
 
     @property
     def unexpected(self) -> tuple[str, ...]:
@@ -100,7 +106,9 @@ class Examination:
         given = {}
         for name, others in self.component.inherits.items():
             default = VARIANTS[name].default
-            found = (self._choices_of(other).get(name, default) for other in others)
+            found = (
+                self._siblings[o].choices.get(name, default) for o in others if o in self._siblings
+            )
             fallback = self.expected.get(name, default)
             given[name] = next((value for value in found if value != default), fallback)
         # Close variants are told apart best in a precise dtype, whichever is to be judged.
@@ -133,16 +141,10 @@ class Examination:
                 requirement=requirement, dtype=dtype, status="not run", reason=reason
             )
 
-        oracle = Oracle(self.component.formula, self.choices)
-
-        def make_trial(draw: Draw) -> Trial:
-            return Trial(candidate, oracle, DTYPES[dtype or "float32"], draw, self.expected)
-
-        job = f"{self.settings.seed} {self.component.name} {requirement} {dtype}"
-        found = explore(
-            check, make_trial, PROFILES[self.settings.profile], zlib.crc32(job.encode())
-        )
+        found = self._explore(candidate, check, dtype, Explanation(self.choices))
         example = found.broken or found.excused
+        if found.broken and check.telling and dtype == self._dtypes[0]:
+            self._diagnose(candidate, check, dtype)
         status = "broken" if example else "passed" if found.cases else "not run"
         if status == "not run" and check.is_formula and dtype == self._dtypes[0]:
             status = "unverified"
@@ -155,6 +157,48 @@ class Examination:
             reason="" if example or found.cases else found.uninformative,
             finding=self._finding(check, dtype, example) if example else None,
         )
+
+    def _explore(
+        self, candidate: Candidate, check: Check, dtype: str | None, explanation: Explanation
+    ) -> Exploration:
+        oracle = Oracle(self.component.formula, explanation.choices, explanation.faults)
+
+        def make_trial(draw: Draw) -> Trial:
+            return Trial(candidate, oracle, DTYPES[dtype or "float32"], draw, self.expected)
+
+        job = f"{self.settings.seed} {self.component.name} {check.requirement} {dtype}"
+        return explore(check, make_trial, PROFILES[self.settings.profile], zlib.crc32(job.encode()))
+
+    def _diagnose(self, candidate: Candidate, check: Check, dtype: str | None) -> None:
+        """A diagnosis stands only if the check passes against a reference with those faults."""
+        make_trial = partial(probe, candidate, self.choices, DTYPES[dtype or "float32"], {})
+        parts = [part.as_part() for part in self._parts().values()]
+        with self.library.seeded(0):
+            found = diagnose(candidate, check, make_trial, self.choices, parts)
+        if found and not self._explore(candidate, check, dtype, found.explanation()).broken:
+            self._diagnoses[check.requirement] = found
+
+    def _parts(self) -> dict[str, "Examination"]:
+        return {
+            name: self._siblings[name] for name in self.component.parts if name in self._siblings
+        }
+
+    def as_part(self) -> Diagnosis:
+        """Its variants and its faults, for a component that is built from it."""
+        formula = next(check for check in self.component.checks if check.is_formula)
+        self.result(formula, self._dtypes[0])
+        return self._diagnoses.get(formula.requirement, Diagnosis(self.choices))
+
+    def _cause(self, requirement: str) -> Cause | None:
+        if not (found := self._diagnoses.get(requirement)):
+            return None
+        shown = [] if self.settings.checks else self.settings.components or self._siblings
+        blamed = {name: part.as_part().ids for name, part in self._parts().items() if name in shown}
+        # `parts` lists the innermost first.
+        homes = [
+            next((name for name, ids in blamed.items() if id_ in ids), "") for id_ in found.ids
+        ]
+        return Cause(found.ids, tuple(dict.fromkeys(homes)) if all(homes) else ())
 
     def _obstacle(self, candidate: Candidate, check: Check, dtype: str | None) -> str | None:
         """Why running this job would say nothing new, or nothing true."""
@@ -190,33 +234,13 @@ class Examination:
             message=violation.message,
             dtype=dtype,
             smallest=": ".join(part for part in (picks, violation.detail) if part),
-            replay=self._replay(check, dtype),
+            replay=replay(
+                self.target, self.settings, self.component.name, check.requirement, dtype
+            ),
             note=note,
+            cause=self._cause(check.requirement),
             excused=bool(violation.excuse),
         )
-
-    def _replay(self, check: Check, dtype: str | None) -> str:
-        settings = self.settings
-        dtypes = [dtype] if dtype else []
-        if self.target.live:
-            options = {
-                "components": [self.component.name],
-                "checks": [check.requirement],
-                "dtypes": dtypes,
-                "seed": settings.seed,
-                "profile": settings.profile,
-                "device": settings.device,
-                "expect": self.expected,
-            }
-            arguments = ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
-            return f"verify(adapter, {arguments})"
-        words = ["tspec", "verify", self.target.name, "--component", self.component.name]
-        words += ["--check", check.requirement, *(w for d in dtypes for w in ("--dtype", d))]
-        words += ["--seed", str(settings.seed)]
-        words += ["--profile", settings.profile] * (settings.profile != "standard")
-        words += ["--device", settings.device] if settings.device else []
-        words += [w for name, v in self.expected.items() for w in ("--expect", f"{name}={v}")]
-        return shlex.join(words)
 
     def _conventions(self) -> dict[str, object]:
         candidate = self._candidate

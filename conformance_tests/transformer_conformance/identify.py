@@ -1,27 +1,22 @@
 """Which named variants an implementation takes."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-
-import numpy as np
+from functools import partial
 
 from transformer_conformance.candidate import SAMPLE, Candidate
-from transformer_conformance.cases import Case
-from transformer_conformance.component import Regime, Search
-from transformer_conformance.draw import fixed
-from transformer_conformance.dtypes import Array, DType
+from transformer_conformance.component import Search
+from transformer_conformance.dtypes import DType
 from transformer_conformance.findings import Uninformative, Violation
 from transformer_conformance.oracle.budget import OUTPUT_UNITS
-from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
+from transformer_conformance.probes import CLEARLY_CLOSER, Explanation, Probes, probe, searchable
 from transformer_conformance.trial import Trial
 from transformer_spec.parameters import parameters
 from transformer_spec.variants import VARIANTS, Choice, Choices
 
-_CLEARLY_CLOSER = 0.5
-"""A departure is named only if it at least halves the distance, which rounding does not do."""
 _EXACT_UNITS = 3
-_DECADES = [10.0**power for power in range(-12, 3)]
+"""Probes that agree this well leave nothing for a variant to explain."""
 
 
 def structural_choices(candidate: Candidate) -> dict[str, Choice]:
@@ -41,129 +36,80 @@ def structural_choices(candidate: Candidate) -> dict[str, Choice]:
     return choices
 
 
+def free_variants(candidate: Candidate, choices: Choices) -> list[str]:
+    """The variants that only its outputs can settle."""
+    component = candidate.component
+    fixed = structural_choices(candidate) | {
+        n: choices[n] for n in component.inherits if n in choices
+    }
+    settled = {name for name, value in fixed.items() if value != VARIANTS[name].default}
+    return [
+        name for search in component.searches for name in search.variants if name not in settled
+    ]
+
+
 def identify(
-    candidate: Candidate, dtypes: Sequence[DType], given: Choices, expected: Choices
+    candidate: Candidate, dtypes: Sequence[DType], inherited: Choices, expected: Choices
 ) -> Choices:
     """The value of each variant that concerns it, probed in the first of `dtypes` that it runs in.
 
     An `expected` value stays unless the outputs refute it.
     """
     component = candidate.component
-    choices = structural_choices(candidate) | dict(given)
-
-    def trial(regime: Regime) -> Trial:
-        oracle = Oracle(component.formula, dict(choices))
-        return Trial(candidate, oracle, dtype, fixed(regime), expected)
-
-    for dtype in dtypes:  # noqa: B007 (`trial` reads it)
-        with suppress(Violation, Uninformative):
-            sample = trial({})
-            sample.run(sample.case())
-            break
-
-    settled = {name for name, value in choices.items() if value != VARIANTS[name].default}
+    choices = structural_choices(candidate) | dict(inherited)
+    dtype = next(
+        (d for d in dtypes if _runs(probe(candidate, choices, d, expected, {}))), dtypes[-1]
+    )
+    make_trial = partial(probe, candidate, choices, dtype, expected)
+    free = free_variants(candidate, choices)
     if component.searches and "matmul_precision" in expected:
         choices["matmul_precision"] = expected["matmul_precision"]
     for search in component.searches:
         if any(need(candidate, choices) for need in search.needs):
             continue
-        free = [name for name in search.variants if name not in settled]
-        for name in free:
-            choices[name] = expected.get(name, VARIANTS[name].default)
-            if choices[name] not in _values(name, choices[name]):
-                choices[name] = VARIANTS[name].default
-        choices |= _Probes(search, trial).explain(dict(choices), free)
+        names = [name for name in search.variants if name in free]
+        for name in names:
+            value = expected.get(name, VARIANTS[name].default)
+            choices[name] = value if value in searchable(name, value) else VARIANTS[name].default
+        probes = Probes(search.probes, make_trial)
+        on_cuda = candidate.library.device.startswith("cuda")
+        choices |= _explain(probes, search, Explanation(dict(choices)), names, on_cuda).choices
     if component.observe:
         with suppress(Violation, Uninformative):  # The checks will report it.
-            choices |= component.observe(trial)
+            choices |= component.observe(make_trial)
     searched = {name for search in component.searches for name in search.variants}
-    return {name: v for name, v in choices.items() if name in searched or name not in given}
+    return {name: v for name, v in choices.items() if name in searched or name not in inherited}
 
 
-def _values(name: str, current: Choice) -> Sequence[Choice]:
-    """A learned table shows in the parameters, so it is never searched for."""
-    return [value for value in VARIANTS[name].values if value != "learned"] or [current]
+def _runs(trial: Trial) -> bool:
+    with suppress(Violation, Uninformative):
+        trial.run(trial.case())
+        return True
+    return False
 
 
-class _Probes:
-    """A few outputs of the implementation, to hold against the reference under each variant."""
+def _explain(
+    probes: Probes, search: Search, start: Explanation, names: Sequence[str], on_cuda: bool
+) -> Explanation:
+    """The choices that reproduce the probes, or `start` if none do."""
+    if not probes.seen or probes.units(start) <= _EXACT_UNITS:
+        return start
+    best = start
+    for _ in range(2):  # A wrong number can blur a close discrete choice, and the reverse.
+        distance = probes.distance(best)
+        for other in _alternatives(best, names):
+            if search.admits(other.choices) and probes.distance(other) < CLEARLY_CLOSER * distance:
+                best, distance = other, probes.distance(other)
+        best = probes.fit_numbers(best, names)
+        if probes.units(best) <= _EXACT_UNITS:
+            return best
+    options = [best, best.choosing({"matmul_precision": "tf32"})][: 1 + on_cuda]
+    return next((option for option in options if probes.units(option) <= OUTPUT_UNITS), start)
 
-    def __init__(self, search: Search, make_trial: Callable[[Regime], Trial]) -> None:
-        self._admits = search.admits
-        self._seen: list[tuple[Case, Array]] = []
-        for regime in search.probes:
-            trial = make_trial(regime)
-            with suppress(Violation, Uninformative):
-                case = trial.case()
-                if np.isfinite(output := trial.run(case)).all():
-                    self._seen.append((case, output))
-        self._candidate, self._dtype = trial.candidate, trial.dtype
 
-    def explain(self, start: Choices, free: Sequence[str]) -> Choices:
-        """The choices that reproduce the outputs, or `start` if none do."""
-        if not self._seen or self._units(start) <= _EXACT_UNITS:
-            return start
-        best = start
-        for _ in range(2):  # A wrong number can blur a close discrete choice, and the reverse.
-            best = self._closest(best, self._alternatives(best, free))
-            for name in free:
-                if not VARIANTS[name].values:
-                    best = self._fit_number(best, name)
-            if self._units(best) <= _EXACT_UNITS:
-                return best
-        options = [best]
-        if self._candidate.library.device.startswith("cuda") and self._dtype.name == "float32":
-            options.append({**best, "matmul_precision": "tf32"})
-        return next((choices for choices in options if self._units(choices) <= OUTPUT_UNITS), start)
-
-    def _alternatives(self, start: Choices, free: Sequence[str]) -> Iterator[Choices]:
-        """Those with the fewest changes first."""
-        product = itertools.product(*(_values(name, start[name]) for name in free))
-        changes = [dict(zip(free, values, strict=True)) for values in product]
-        changes.sort(key=lambda change: sum(start[name] != change[name] for name in free))
-        return filter(self._admits, ({**start, **change} for change in changes[1:]))
-
-    def _closest(self, best: Choices, others: Iterator[Choices]) -> Choices:
-        distance = self._distance(best)
-        for choices in others:
-            if (other := self._distance(choices)) < _CLEARLY_CLOSER * distance:
-                best, distance = choices, other
-        return best
-
-    def _fit_number(self, start: Choices, name: str) -> Choices:
-        """Gauss-Newton from the best power of ten, then the roundest number that does as well."""
-
-        def at(number: float) -> Choices:
-            return {**start, name: number}
-
-        number = min(_DECADES, key=lambda n: self._distance(at(n)))
-        for _ in range(5):
-            errors = self._errors(at(number))
-            slope = (self._errors(at(number * 1.001)) - errors) / (number * 0.001)
-            step = float(slope @ errors / (slope @ slope)) if slope.any() else 0.0
-            number = max(number - step, number / 10)
-        good = self._distance(at(number)) / _CLEARLY_CLOSER + self._dtype.roundoff / 4
-        digits = (float(f"{number:.{count}g}") for count in range(1, 9))
-        rounded = [float(start[name]), *_DECADES, 0.0, *digits]
-        return next((at(n) for n in rounded if self._distance(at(n)) <= good), start)
-
-    def _errors(self, choices: Choices) -> Array:
-        """Relative to each probe's size, so that all weigh the same."""
-        oracle = Oracle(self._candidate.component.formula, choices)
-        return np.concatenate(
-            [
-                np.nan_to_num(oracle.output(case) - got, nan=1e9).ravel()
-                / (np.linalg.norm(got) or 1)
-                for case, got in self._seen
-            ]
-        )
-
-    def _distance(self, choices: Choices) -> float:
-        return float(np.linalg.norm(self._errors(choices)))
-
-    def _units(self, choices: Choices) -> float:
-        oracle = Oracle(self._candidate.component.formula, choices)
-        return max(
-            oracle.output_budget(case, self._dtype).worst({OUTPUT: got}).units
-            for case, got in self._seen
-        )
+def _alternatives(start: Explanation, names: Sequence[str]) -> list[Explanation]:
+    """Those with the fewest changes first."""
+    product = itertools.product(*(searchable(name, start.choices[name]) for name in names))
+    changes = [dict(zip(names, values, strict=True)) for values in product]
+    changes.sort(key=lambda change: sum(start.choices[name] != change[name] for name in names))
+    return [start.choosing(change) for change in changes[1:]]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from transformer_conformance.faults import FAULTS
 from transformer_conformance.report import VERDICTS, ComponentReport, Finding, Report
 
 _STYLES = dict(zip(VERDICTS, ("green", "cyan", "yellow", "magenta", "bold red"), strict=True))
@@ -66,13 +67,15 @@ def describe(findings: list[Finding]) -> Iterator[str]:
     first = findings[0]
     yield f"{first.requirement:<10} {first.message}"
     others = [f.requirement for f in findings if f.requirement != first.requirement]
-    rows = {
-        "fragile": first.note,
-        "smallest": first.smallest,
-        "also in": ", ".join(dict.fromkeys(others)),
-        "replay": first.replay,
-    }
-    yield from (f"{'':<10} {label:<9}{text}" for label, text in rows.items() if text)
+    rows = [("fragile", first.note), ("also in", ", ".join(dict.fromkeys(others)))]
+    cause = first.cause
+    if cause and cause.through:
+        rows.append(("through", f"{', '.join(cause.through)} [{', '.join(cause.faults)}]"))
+    else:
+        for fault in (FAULTS[name] for name in cause.faults) if cause else ():
+            rows += [("cause", f"{fault.cause} [{fault.id}]"), ("remedy", fault.remedy)]
+        rows += [("smallest", first.smallest), ("replay", first.replay)]
+    yield from (f"{'':<10} {label:<9}{text}" for label, text in rows if text)
 
 
 def _printable(line: str) -> str:

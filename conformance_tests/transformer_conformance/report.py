@@ -1,9 +1,10 @@
 """The result of a run."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
+from transformer_conformance.faults import FAULTS
 from transformer_spec import SPEC_VERSION
 from transformer_spec.variants import Choice
 
@@ -14,6 +15,22 @@ VERDICTS = ("conforms", "variant", "fragile", "unverified", "fails")
 def worst(verdicts: Iterable[str]) -> str:
     """Having checked nothing is no pass."""
     return max(verdicts, key=VERDICTS.index, default="unverified")
+
+
+@dataclass(frozen=True)
+class Cause:
+    faults: tuple[str, ...]
+    through: tuple[str, ...]
+    """The parts that are already blamed for all of these faults."""
+
+    def to_json(self) -> dict[str, Any]:
+        faults = [FAULTS[name] for name in self.faults]
+        return {
+            "cause": "; ".join(fault.cause for fault in faults),
+            "remedy": "; ".join(fault.remedy for fault in faults),
+            "faults": list(self.faults),
+            "through": list(self.through),
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +46,11 @@ class Finding:
     """Why it is only fragile."""
     excused: bool = False
     """Whether the input lay outside the ordinary range."""
+    cause: Cause | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name != "cause"}
+        return own | (self.cause.to_json() if self.cause else {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +96,6 @@ class ComponentReport:
         return worst([own, *(finding.verdict for finding in self.findings)])
 
     def to_json(self) -> dict[str, Any]:
-        checks = [asdict(check) for check in self.checks]
-        findings = [finding for check in checks if (finding := check.pop("finding"))]
         return {
             "component": self.component,
             "target": self.target,
@@ -83,8 +103,8 @@ class ComponentReport:
             "reason": self.reason,
             "conventions": dict(self.conventions),
             "variants": dict(self.variants),
-            "findings": findings,
-            "checks": checks,
+            "findings": [finding.to_json() for finding in self.findings],
+            "checks": [{n: v for n, v in vars(c).items() if n != "finding"} for c in self.checks],
         }
 
 

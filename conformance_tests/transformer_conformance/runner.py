@@ -9,7 +9,6 @@ from transformer_conformance.libraries import load_library
 from transformer_conformance.report import ComponentReport, Report
 from transformer_conformance.settings import Settings
 from transformer_conformance.targets import NO_ADAPTER, TargetLike, load_target
-from transformer_spec.variants import Choices
 
 
 class Run:
@@ -19,11 +18,11 @@ class Run:
         self._all: dict[str, Examination] = {}
         if adapter := self.target.adapter:
             library = load_library(adapter.library, settings.device)
-            self._all = {
-                name: Examination(component, self.target, library, settings, self._choices_of)
-                for name, component in COMPONENTS.items()
-                if name in adapter.components
-            }
+            for name, component in COMPONENTS.items():
+                if name in adapter.components:
+                    self._all[name] = Examination(
+                        component, self.target, library, settings, self._all
+                    )
         wanted = [name for name in COMPONENTS if name in (settings.components or COMPONENTS)]
         self.absent = tuple(name for name in wanted if name not in self._all)
         self.examinations = [e for name, e in self._all.items() if name in wanted and e.jobs()]
@@ -52,9 +51,6 @@ class Run:
             absent=self.absent,
             reason=self.why_empty,
         )
-
-    def _choices_of(self, component: str) -> Choices:
-        return self._all[component].choices if component in self._all else {}
 
 
 def verify(target: TargetLike = None, **settings: Any) -> Report:

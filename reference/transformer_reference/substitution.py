@@ -24,8 +24,11 @@ from transformer_reference import (
 )
 
 Function = Callable[..., Any]
-Replacement = tuple[str, Function]
-"""A function's name, and its stand-in, called as `(reference, replaced function, *arguments)`."""
+Replacement = tuple[str, Function | float]
+"""A function's name, and its stand-in, called as `(reference, replaced function, *arguments)`.
+
+Or a constant's name, and its new value.
+"""
 
 MODULES = (
     weights,
@@ -54,7 +57,7 @@ class Reference:
                 names[name].__kwdefaults__ = value.__kwdefaults__
                 names[name].__annotations__ = value.__annotations__
         for name, stand_in in self.replacements:
-            names[name] = partial(stand_in, self, names[name])
+            names[name] = partial(stand_in, self, names[name]) if callable(stand_in) else stand_in
         self._names = names
 
     def __getattr__(self, name: str) -> Function:

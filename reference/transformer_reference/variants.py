@@ -5,6 +5,7 @@ function that it replaces.
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -19,9 +20,10 @@ from transformer_spec import PAD
 from transformer_spec.variants import VARIANTS, Choice, Choices
 
 
-def reference_for(choices: Choices) -> Reference:
+def reference_for(choices: Choices, beneath: Sequence[Replacement] = ()) -> Reference:
+    """The reference under `choices`, which are applied on top of the replacements `beneath`."""
     departures = [item for item in choices.items() if item[1] != VARIANTS[item[0]].default]
-    return Reference(r for name, value in sorted(departures) for r in _replacements(name, value))
+    return Reference([*beneath, *(r for item in sorted(departures) for r in _replacements(*item))])
 
 
 def _replacements(name: str, value: Choice) -> list[Replacement]:

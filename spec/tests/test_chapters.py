@@ -18,17 +18,3 @@ def test_every_heading_is_a_requirement_with_its_own_id():
 def test_the_chapters_name_every_variant_and_no_other():
     lists = " ".join(re.findall(r"^Variants?: .*", TEXT, re.M))
     assert set(re.findall(r"`(\w+)`", lists)) == set(VARIANTS)
-
-
-def test_explain(tspec):
-    status, out, _ = tspec("explain", "att-1")
-    assert status == 0
-    assert out.startswith("ATT-1 MUST: attention is equation 1 (§3.2.1)")
-    assert "softmax(Q Kᵀ / √d_k) V" in out
-    assert "x + Sublayer(LayerNorm(x))" in tspec("explain", "norm_placement=pre")[1]
-    assert len(tspec("explain")[1].splitlines()) == len(requirements()) + len(VARIANTS)
-    status, _, error = tspec("explain", "activations")
-    assert (status, error) == (
-        2,
-        "tspec: no requirement or variant 'activations'; did you mean activation?\n",
-    )

@@ -40,7 +40,7 @@ def _odd_width(trial: Trial) -> None:
 
 
 def gain_is_legitimate(choices: Choices) -> bool:
-    return choices["embedding_gain"] != "absent" or choices["positions"] == "learned"
+    return choices["embedding_gain"] != "absent" or choices.get("positions") == "learned"
 
 
 def _needs_no_other_part(choices: Choices) -> bool:

@@ -125,9 +125,16 @@ def _as_declared(trial: Trial) -> None:
 
 
 def formula(requirement: str, *regimes: Regime, effort: float = 1) -> Check:
+    """The first two regimes also serve to diagnose a failure."""
     every = (ANY, *regimes)
     return Check(
-        requirement, matches_reference, every, every_dtype=True, is_formula=True, effort=effort
+        requirement,
+        matches_reference,
+        every,
+        every_dtype=True,
+        is_formula=True,
+        telling=regimes[:2],
+        effort=effort,
     )
 
 

@@ -34,6 +34,14 @@ from transformer_spec.variants import Choices
 TINY: Regime = {**UNMASKED, **WIDE, "scale": ["tiny"]}
 LAYER_VARIANTS = ("norm_placement", "activation", "norm_eps")
 LAYER_PROBES = ({**UNMASKED, **WIDE}, TINY, {**TINY, "scale": ["minute"]})
+LAYER_PARTS = (
+    "softmax",
+    "causal_mask",
+    "attention",
+    "multi_head_attention",
+    "layer_norm",
+    "feed_forward",
+)
 LEAST_WIDTH = 4
 """Narrower norms saturate, so that rounding flips a whole row and hides everything before it."""
 
@@ -173,6 +181,12 @@ COMPONENTS = [
             general.DECLARED,
         ],
     ),
-    _layer("encoder_layer", "ENC-1", formula=_encoder_layer),
-    _layer("decoder_layer", "DEC-1", formula=_decoder_layer, structure=_causal_unless_told),
+    _layer("encoder_layer", "ENC-1", formula=_encoder_layer, parts=LAYER_PARTS),
+    _layer(
+        "decoder_layer",
+        "DEC-1",
+        formula=_decoder_layer,
+        parts=(*LAYER_PARTS, "encoder_layer"),
+        structure=_causal_unless_told,
+    ),
 ]

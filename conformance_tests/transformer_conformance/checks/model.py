@@ -10,7 +10,13 @@ from transformer_conformance.candidate import CACHED, Candidate
 from transformer_conformance.cases import Case
 from transformer_conformance.checks import dropout, general, masking, needs
 from transformer_conformance.checks.embeddings import POSITION_VARIANTS, gain_is_legitimate
-from transformer_conformance.checks.layers import LAYER_PROBES, LAYER_VARIANTS, LEAST_WIDTH, TINY
+from transformer_conformance.checks.layers import (
+    LAYER_PARTS,
+    LAYER_PROBES,
+    LAYER_VARIANTS,
+    LEAST_WIDTH,
+    TINY,
+)
 from transformer_conformance.checks.training import LOSS_VARIANTS
 from transformer_conformance.component import Check, Component, Need, Regime, Search, call_block
 from transformer_conformance.draw import DISTINCT
@@ -162,6 +168,14 @@ COMPONENTS = [
         formula=_formula,
         fields=("vocab_size", "layers", "d_model", "heads"),
         fewest_arguments=1,
+        parts=(
+            *LAYER_PARTS,
+            "encoder_layer",
+            "decoder_layer",
+            "embedding",
+            "positional_encoding",
+            "label_smoothed_loss",
+        ),
         invoke=_invoke,
         sight=_sight,
         structure=_stacks,
@@ -202,6 +216,7 @@ COMPONENTS = [
                 [_LOSS],
                 [_has_loss, _DECODER],
                 after_formula=True,
+                telling=[{**_LOSS, "padding": ["right"]}],
             ),
             replace(masking.PADDING, needs=(), effort=1),
             Check("MSK-4", masking.unseen_future, [_SEVERAL, _GAPS], [_DECODER]),

@@ -69,7 +69,7 @@ class Budget:
         for name, values in got.items():
             units = np.abs(values - expected[name]) / self._units[name]
             units = np.where(np.isfinite(units), units, np.inf)
-            # The reference itself has no answer for a constant row with eps 0.
+            # The reference itself may have no answer, as for a constant row with eps 0.
             units = np.where(np.isfinite(self.exact[name]), units, 0.0)
             index = tuple(map(int, np.unravel_index(np.argmax(units), units.shape)))
             pair = float(values[index]), float(expected[name][index])

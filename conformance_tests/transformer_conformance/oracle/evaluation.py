@@ -1,6 +1,6 @@
 """Running the reference on a case: exactly, with noise, and with gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from transformer_conformance.oracle.budget import GRADIENT_UNITS, OUTPUT_UNITS, 
 from transformer_conformance.oracle.noise import Arithmetic
 from transformer_conformance.oracle.tape import PRIMITIVES, Tape, Taped
 from transformer_conformance.oracle.wrapper import plain
-from transformer_reference.substitution import Reference
+from transformer_reference.substitution import Reference, Replacement
 from transformer_reference.variants import reference_for
 from transformer_spec.variants import Choices
 
@@ -22,10 +22,12 @@ OUTPUT = "output"
 
 
 class Oracle:
-    """One component of the reference, under a set of variants."""
+    """One component of the reference, under a set of variants and, for a diagnosis, of faults."""
 
-    def __init__(self, formula: Formula, choices: Choices) -> None:
-        self.choices, self.reference = choices, reference_for(choices)
+    def __init__(
+        self, formula: Formula, choices: Choices, faults: Sequence[Replacement] = ()
+    ) -> None:
+        self.choices, self.reference = choices, reference_for(choices, faults)
         self._formula = formula
 
     def output(self, case: Case) -> Array:

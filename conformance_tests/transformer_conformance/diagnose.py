@@ -1,0 +1,102 @@
+"""Which catalogued faults, under which variants, reproduce a wrong output."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from transformer_conformance.candidate import Candidate
+from transformer_conformance.component import Check, Regime
+from transformer_conformance.faults import FAULTS, Form
+from transformer_conformance.identify import free_variants
+from transformer_conformance.oracle.budget import OUTPUT_UNITS
+from transformer_conformance.probes import Explanation, Probes, searchable
+from transformer_conformance.trial import Trial
+from transformer_spec.variants import Choices
+
+_MOST_FAULTS, _MOST_CHANGES, _KEPT = 3, 6, 3
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    choices: Choices
+    faults: tuple[tuple[str, int], ...] = ()
+    """Each fault's id, and which of its forms."""
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.faults)
+
+    def explanation(self) -> Explanation:
+        forms: list[Form] = [FAULTS[name].forms[form] for name, form in self.faults]
+        return Explanation(self.choices, tuple(change for form in forms for change in form))
+
+
+def diagnose(
+    candidate: Candidate,
+    check: Check,
+    make_trial: Callable[[Regime], Trial],
+    choices: Choices,
+    parts: Sequence[Diagnosis],
+) -> Diagnosis | None:
+    """A beam search that adds one fault or changes one variant at a time.
+
+    It also starts from what is known of the component's `parts`. The caller has to confirm the
+    result on fresh cases.
+    """
+    component = candidate.component
+    free = [name for name in free_variants(candidate, choices) if name in choices]
+    regimes = [
+        *check.telling,
+        *(regime for search in component.searches[:1] for regime in search.probes),
+    ]
+    probes = Probes(regimes, make_trial)
+    if not probes.seen:
+        return None
+    start = Diagnosis(choices)
+    known = {
+        n: value
+        for part in parts
+        for n, value in part.choices.items()
+        if n in free and value != "learned"
+    }
+    inherited = tuple(sorted({name: form for part in parts for name, form in part.faults}.items()))
+    beam, tried = [start, Diagnosis({**choices, **known}, inherited)], set[str]()
+
+    def distance(diagnosis: Diagnosis) -> float:
+        return probes.distance(diagnosis.explanation())
+
+    def fits(diagnosis: Diagnosis) -> bool:
+        explanation = diagnosis.explanation()
+        return probes.distance(explanation) < 0.1 and probes.units(explanation) <= OUTPUT_UNITS
+
+    def neighbours(diagnosis: Diagnosis) -> Iterator[Diagnosis]:
+        for name in free:
+            for value in searchable(name, diagnosis.choices[name]):
+                changed = {**diagnosis.choices, name: value}
+                if all(search.admits(changed) for search in component.searches):
+                    yield Diagnosis(changed, diagnosis.faults)
+        for fault in FAULTS.values() if len(diagnosis.faults) < _MOST_FAULTS else ():
+            if fault.part in (component.name, *component.parts) and fault.id not in diagnosis.ids:
+                for form in range(len(fault.forms)):
+                    faults = tuple(sorted([*diagnosis.faults, (fault.id, form)]))
+                    yield Diagnosis(diagnosis.choices, faults)
+
+    for _ in range(_MOST_CHANGES):
+        beam.sort(key=distance)
+        best = Diagnosis(probes.fit_numbers(beam[0].explanation(), free).choices, beam[0].faults)
+        if fits(best):
+            return _without_needless_faults(best, fits)
+        fresh = {repr(d): d for old in (best, *beam[:_KEPT]) for d in neighbours(old)}
+        beam = [diagnosis for key, diagnosis in fresh.items() if key not in tried]
+        tried |= fresh.keys()
+        if not beam:
+            break
+    return None
+
+
+def _without_needless_faults(
+    found: Diagnosis, fits: Callable[[Diagnosis], bool]
+) -> Diagnosis | None:
+    for fault in found.faults:
+        fewer = Diagnosis(found.choices, tuple(other for other in found.faults if other != fault))
+        found = fewer if fits(fewer) else found
+    return found if found.faults else None
