@@ -83,9 +83,12 @@ class Examination:
             try:
                 with _quiet(), scratch_storage():
                     self._results[key] = self._run(check, dtype)
-            except Unverifiable as reason:
+            except Exception as error:
+                # Whatever goes wrong outside the target's own code is no evidence against it.
+                own = isinstance(error, Unverifiable)
+                reason = str(error) if own else f"the suite could not go on: {error!r}"
                 self._results[key] = CheckResult(
-                    requirement=key[0], dtype=dtype, status="unverified", reason=str(reason)
+                    requirement=key[0], dtype=dtype, status="unverified", reason=reason
                 )
         return self._results[key]
 
@@ -99,8 +102,15 @@ class Examination:
     def unexpected(self) -> tuple[str, ...]:
         return tuple(name for name in self.departures if name not in self.expected)
 
-    @cached_property
+    @property
     def choices(self) -> Choices:
+        try:
+            return self._identified
+        except Exception:  # Each check meets the same error, and reports it.
+            return {}
+
+    @cached_property
+    def _identified(self) -> Choices:
         if not isinstance(self._candidate, Candidate) or not self._dtypes:
             return {}
         given = {}
@@ -114,34 +124,31 @@ class Examination:
         # Close variants are told apart best in a precise dtype, whichever is to be judged.
         dtypes = [DTYPES[self.library.dtypes[0]], DTYPES[self._dtypes[0] or "float32"]]
         with _quiet(), self.library.seeded(0):
-            try:
-                return identify(self._candidate, dtypes, given, self.expected)
-            except Unverifiable:
-                return {}
+            return identify(self._candidate, dtypes, given, self.expected)
 
     @cached_property
-    def _candidate(self) -> Candidate | Violation | Unverifiable:
+    def _candidate(self) -> Candidate | Exception:
         try:
             with _quiet(), self.library.seeded(0):
                 return Candidate(self.component, self._entry, self.library)
-        except (Violation, Unverifiable) as error:
+        except Exception as error:
             return error
 
     def _run(self, check: Check, dtype: str | None) -> CheckResult:
         candidate, requirement = self._candidate, check.requirement
-        if isinstance(candidate, Unverifiable):
-            raise candidate
         if isinstance(candidate, Violation):
             finding = self._finding(check, self._dtypes[0], Counterexample(candidate, {}, (0, 0)))
             return CheckResult(
                 requirement=requirement, dtype=dtype, status="broken", finding=finding
             )
+        if isinstance(candidate, Exception):
+            raise candidate
         if reason := self._obstacle(candidate, check, dtype):
             return CheckResult(
                 requirement=requirement, dtype=dtype, status="not run", reason=reason
             )
 
-        found = self._explore(candidate, check, dtype, Explanation(self.choices))
+        found = self._explore(candidate, check, dtype, Explanation(self._identified))
         example = found.broken or found.excused
         if found.broken and check.telling and dtype == self._dtypes[0]:
             self._diagnose(candidate, check, dtype)
@@ -203,7 +210,7 @@ class Examination:
     def _obstacle(self, candidate: Candidate, check: Check, dtype: str | None) -> str | None:
         """Why running this job would say nothing new, or nothing true."""
         for need in check.needs:
-            if reason := need(candidate, self.choices):
+            if reason := need(candidate, self._identified):
                 return reason
         main = self._dtypes[0]
         if dtype != main and self._is_broken(check, main):

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from transformer_conformance.faults import FAULTS
 from transformer_conformance.report import VERDICTS, ComponentReport, Finding, Report
+from transformer_spec.requirements import requirements
 
 _STYLES = dict(zip(VERDICTS, ("green", "cyan", "yellow", "magenta", "bold red"), strict=True))
 
@@ -50,7 +51,7 @@ def _details(report: ComponentReport) -> Iterator[str]:
     if report.reason:
         yield f"because    {report.reason}"
     alike = defaultdict(list)
-    for finding in sorted(report.findings, key=lambda finding: finding.verdict != "fails"):
+    for finding in sorted(report.findings, key=_lesser):
         alike[finding.message].append(finding)
     for findings in alike.values():
         yield from describe(findings)
@@ -58,8 +59,12 @@ def _details(report: ComponentReport) -> Iterator[str]:
     for check in report.checks:
         if check.status == "not run" and check.reason != report.reason:
             skipped[check.reason].append(check.requirement)
-    for reason, requirements in skipped.items():
-        yield f"not run    {', '.join(dict.fromkeys(requirements))}: {reason}"
+    for reason, names in skipped.items():
+        yield f"not run    {', '.join(dict.fromkeys(names))}: {reason}"
+
+
+def _lesser(finding: Finding) -> tuple[bool, bool]:
+    return finding.verdict != "fails", requirements()[finding.requirement].level != "MUST"
 
 
 def describe(findings: list[Finding]) -> Iterator[str]:

@@ -10,6 +10,7 @@ import numpy as np
 from transformer_conformance.candidate import Candidate
 from transformer_conformance.cases import Case
 from transformer_conformance.checks import dropout, general, masking, needs, softmax
+from transformer_conformance.checks.masking import MASKED, UNMASKED
 from transformer_conformance.component import Check, Component, Regime, Search, call_block
 from transformer_conformance.draw import DISTINCT
 from transformer_conformance.findings import Uninformative, Unverifiable, Violation
@@ -19,9 +20,6 @@ from transformer_conformance.trial import Trial
 from transformer_reference.substitution import Reference
 from transformer_spec import Block
 from transformer_spec.variants import Choices
-
-UNMASKED: Regime = {**DISTINCT, "pattern": ["full"], "padding": ["none"]}
-MASKED: Regime = {**DISTINCT, "padding": ["right", "left", "inner"]}
 
 _SELF: Regime = {"use": ["self"]}
 _CROSS: Regime = {"use": ["cross"]}

@@ -7,8 +7,8 @@ import numpy as np
 from transformer_conformance.candidate import Candidate
 from transformer_conformance.cases import Case
 from transformer_conformance.checks import dropout, general, masking
-from transformer_conformance.checks.attention import MASKED, UNMASKED
 from transformer_conformance.checks.general import STRIDED, WIDE
+from transformer_conformance.checks.masking import MASKED, UNMASKED
 from transformer_conformance.component import Check, Component, Regime, Search
 from transformer_conformance.draw import DISTINCT
 from transformer_conformance.findings import Violation
@@ -47,7 +47,7 @@ LEAST_WIDTH = 4
 
 
 def _draw_norm(trial: Trial) -> Case:
-    case = draw_states(trial)
+    case = draw_states(trial, least_width=2)  # One feature has nothing to normalise.
     x = draw_scale(trial) * case["x"]
     match trial.draw.directed("rows", "ordinary"):
         case "tiny":

@@ -16,6 +16,8 @@ from transformer_conformance.oracle.evaluation import OUTPUT
 from transformer_conformance.trial import Trial
 from transformer_spec import END
 
+UNMASKED: Regime = {**DISTINCT, "pattern": ["full"], "padding": ["none"]}
+MASKED: Regime = {**DISTINCT, "padding": ["right", "left", "inner"]}
 SEVERAL: Regime = {
     "length": [2, 3, 4, 5],
     "queries": [2, 3],

@@ -111,7 +111,9 @@ COMPONENTS = [
         formula=_formula,
         checks=[
             *general.CALLS,
-            general.formula("SMX-1", DISTINCT, masking.PADDED, VARIED, LONG, general.STRIDED),
+            general.formula(
+                "SMX-1", masking.UNMASKED, masking.MASKED, VARIED, LONG, general.STRIDED
+            ),
             Check("SMX-2", _normalised, [general.ANY, VARIED, LONG], every_dtype=True),
             Check("SMX-3", _shift_invariant, [DISTINCT], every_dtype=True),
             Check("SMX-4", _finite, every_dtype=True, effort=2),
