@@ -1,9 +1,12 @@
 """Each named variant is recognised, by name and alone, in an independent implementation."""
 
+import numpy as np
 import pytest
 
 import zoo
 from transformer_conformance import verify
+from transformer_conformance.libraries.numpy_library import NumPyLibrary
+from transformer_spec import Adapter
 from transformer_spec.variants import VARIANTS
 
 SHOWS_IN = {
@@ -109,14 +112,19 @@ def test_the_gain_may_be_absent_only_beside_learned_positions(component):
     assert examine(zoo.build(embedding_gain="absent"), component).verdict == "fails"
 
 
-def test_tf32_products_pass_only_as_that_variant():
+def test_tf32_products_pass_only_as_that_variant(monkeypatch):
     def cut(x):
-        return x + ((x.detach().view(zoo.torch.int32) & -(2**13)).view(x.dtype) - x.detach())
+        return (x.astype(np.float32).view(np.int32) & -(2**13)).view(np.float32).astype(x.dtype)
 
     def attention(query, key, value):
-        return cut((cut(query) @ cut(key).mT / query.shape[-1] ** 0.5).softmax(-1)) @ cut(value)
+        scores = cut(query) @ cut(key).mT / query.shape[-1] ** 0.5
+        powers = np.exp(scores - scores.max(-1, keepdims=True))
+        return cut(powers / powers.sum(-1, keepdims=True)) @ cut(value)
 
-    adapter = zoo.Adapter("torch")
+    adapter = Adapter("numpy")
     adapter.component(attention)
     assert examine(adapter, "attention").verdict == "fails"
     assert examine(adapter, "attention", expect={"matmul_precision": "tf32"}).verdict == "conforms"
+    monkeypatch.setattr(NumPyLibrary, "device", "cuda")
+    report = examine(adapter, "attention")
+    assert (report.verdict, report.variants) == ("variant", {"matmul_precision": "tf32"})

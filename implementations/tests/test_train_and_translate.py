@@ -108,7 +108,8 @@ def test_the_same_seed_and_text_give_the_same_weights_however_the_files_were_sav
     assert weights("other", "--seed", 1) != clean
     windows = "\ufeff" + Path("train.de").read_text().rstrip("\n").replace("\n", "\r\n")
     Path("windows.gz").write_bytes(gzip.compress(windows.encode()))
-    assert weights("windows", "--train", "train.en", "windows.gz") == clean
+    Path("padded.en").write_text(Path("train.en").read_text() + "\n \n")
+    assert weights("windows", "--train", "padded.en", "windows.gz") == clean
 
 
 def test_a_time_budget_ends_the_run(tspec, files):

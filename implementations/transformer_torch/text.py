@@ -27,11 +27,16 @@ def read_lines(path: Path) -> list[str]:
 
 def read_parallel(source: Path, target: Path) -> tuple[list[str], list[str]]:
     sources, targets = read_lines(source), read_lines(target)
-    if len(sources) != len(targets):
+    # Editors leave blank lines at the end of a file; they pair with nothing.
+    ends = [
+        max((n for n, line in enumerate(side, 1) if line.strip()), default=0)
+        for side in (sources, targets)
+    ]
+    if max(ends) > min(len(sources), len(targets)):
         raise InputError(
             f"{source} has {len(sources):,} lines but {target} has {len(targets):,}; "
             "line n of one must be the translation of line n of the other"
         )
-    if not any(line.strip() for line in sources) or not any(line.strip() for line in targets):
+    if not all(ends):
         raise InputError(f"{source} and {target} hold no sentence pairs")
-    return sources, targets
+    return sources[: max(ends)], targets[: max(ends)]

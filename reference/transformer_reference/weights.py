@@ -1,14 +1,15 @@
 """Parameters are a flat mapping from the spec's dotted names to arrays."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
-from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
-Ids = NDArray[np.int64]
-Flags = NDArray[np.bool]
+# Spelled out, because jaxtyping cannot see through the `NDArray` alias of newer NumPy releases.
+Array = np.ndarray[Any, np.dtype[np.float64]]
+Ids = np.ndarray[Any, np.dtype[np.int64]]
+Flags = np.ndarray[Any, np.dtype[np.bool]]
 Weights = Mapping[str, Array]
 
 
