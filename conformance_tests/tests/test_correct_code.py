@@ -70,3 +70,16 @@ def test_numpy_code_with_a_matrix_for_each_head():
     report = verify(adapter)
     assert report.verdict == "conforms", str(report)
     assert "not run    GEN-8, GEN-4, MSK-5: its library has no gradients" in str(report)
+
+
+def test_numpy_code_may_widen_a_dtype_that_it_does_not_claim():
+    adapter = Adapter("numpy")
+
+    @adapter.component
+    def attention(q, k, v):
+        scores = q @ k.mT / np.sqrt(q.shape[-1])
+        powers = np.exp(scores - scores.max(-1, keepdims=True))
+        return powers / powers.sum(-1, keepdims=True) @ v
+
+    assert verify(adapter).verdict == "conforms"
+    assert verify(adapter, dtypes=["float32"]).verdict == "fragile"

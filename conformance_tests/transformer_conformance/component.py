@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from transformer_conformance.cases import Case
 from transformer_conformance.dtypes import Array
@@ -31,7 +31,8 @@ class Check:
     test: Callable[[Trial], None]
     regimes: Sequence[Regime] = ({},)
     needs: Sequence[Need] = ()
-    every_dtype: bool = False
+    dtypes: Literal["main", "claimed", "every"] = "main"
+    """Which of the dtypes that are tried it runs in. The main one is the first claimed."""
     is_formula: bool = False
     after_formula: bool = False
     """It compares with the reference, so under a wrong formula it would blame the wrong thing."""

@@ -64,7 +64,9 @@ class Examination:
         checks = [c for c in self.component.checks if not wanted or c.requirement in wanted]
         if not (self.expected and self.expected.keys() & self.choices.keys()):
             checks = [c for c in checks if not c.only_if_declared]
-        return [(c, d) for c in checks for d in self._dtypes[: None if c.every_dtype else 1]]
+        claimed = [dtype for dtype in self._dtypes if dtype in self._claimed]
+        dtypes = {"main": self._dtypes[:1], "claimed": claimed, "every": self._dtypes}
+        return [(check, dtype) for check in checks for dtype in dtypes[check.dtypes]]
 
     def report(self) -> ComponentReport:
         results = tuple(self.result(*job) for job in self.jobs())
@@ -230,10 +232,10 @@ class Examination:
         violation, note = example.violation, ""
         if violation.excuse:
             note = violation.excuse
-        elif dtype and dtype not in self._claimed:
-            note = f"nobody asked for {dtype}; with --dtype {dtype} it counts"
         elif requirements()[check.requirement].level == "SHOULD":
             note = "the requirement is a SHOULD"
+        elif dtype and dtype not in self._claimed:
+            note = f"nobody asked for {dtype}; with --dtype {dtype} it counts"
         picks = ", ".join(f"{label}={value}" for label, value in example.picks.items())
         return Finding(
             requirement=check.requirement,

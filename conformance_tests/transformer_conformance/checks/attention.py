@@ -170,7 +170,7 @@ COMPONENTS = [
         checks=[
             *general.CALLS,
             general.formula("ATT-1", *_VALUES, {**softmax.LONG, **_SELF, "d_k": [16, 32, 64]}),
-            Check("ATT-2", _weights_are_a_distribution, [MASKED, softmax.VARIED], every_dtype=True),
+            Check("ATT-2", _weights_are_a_distribution, [MASKED, softmax.VARIED], dtypes="every"),
             *_SHARED,
         ],
     ),

@@ -239,10 +239,10 @@ COMPONENTS = [
                 "DRP-2",
                 _survivors_are_scaled,
                 [general.ANY, DISTINCT],
-                every_dtype=True,
+                dtypes="every",
                 is_formula=True,
             ),
-            Check("DRP-3", _rate_and_independence, [_LARGE], every_dtype=True),
+            Check("DRP-3", _rate_and_independence, [_LARGE], dtypes="every"),
         ],
     )
 ]

@@ -131,7 +131,7 @@ def formula(requirement: str, *regimes: Regime, effort: float = 1) -> Check:
         requirement,
         matches_reference,
         every,
-        every_dtype=True,
+        dtypes="every",
         is_formula=True,
         telling=regimes[:2],
         effort=effort,
@@ -141,12 +141,12 @@ def formula(requirement: str, *regimes: Regime, effort: float = 1) -> Check:
 def gradients(*regimes: Regime, effort: float = 0.5) -> Check:
     wanted = [needs.gradients]
     return Check(
-        "GEN-4", _gradients, regimes, wanted, every_dtype=True, after_formula=True, effort=effort
+        "GEN-4", _gradients, regimes, wanted, dtypes="every", after_formula=True, effort=effort
     )
 
 
 def paths(*regimes: Regime, effort: float = 1) -> Check:
-    return Check("GEN-5", _paths_agree, (ANY, *regimes), every_dtype=True, effort=effort)
+    return Check("GEN-5", _paths_agree, (ANY, *regimes), dtypes="every", effort=effort)
 
 
 _BOTH: Sequence[Regime] = (ANY, DISTINCT)
@@ -154,7 +154,7 @@ _BATCHES: Sequence[Regime] = ({"batch": [2, 3]}, {**DISTINCT, "padding": ["right
 _UNORDERED: Sequence[Regime] = [{**regime, "pattern": ["full", "random"]} for regime in _BOTH]
 
 SHAPE = Check("GEN-1", _shape, _BOTH)
-DTYPE = Check("GEN-2", _dtype, every_dtype=True, effort=0.25)
+DTYPE = Check("GEN-2", _dtype, dtypes="claimed", effort=0.25)
 UNTOUCHED = Check("GEN-3", _inputs_untouched, _BOTH, effort=0.5)
 BATCH = Check("GEN-6", _batch_independent, _BATCHES)
 PARAMETERS = Check("GEN-7", _parameters, _BOTH, effort=0.5)

@@ -156,7 +156,7 @@ COMPONENTS = [
                     for rows in ("shifted", "constant")
                     for size in (WIDE, _BROAD)
                 ],
-                every_dtype=True,
+                dtypes="every",
             ),
             general.gradients({**DISTINCT, **WIDE}, _SMALL_ROWS, {**STRIDED, **WIDE}),
             general.LEARNS,

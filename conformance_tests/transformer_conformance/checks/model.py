@@ -200,7 +200,7 @@ COMPONENTS = [
                 _cache_agrees,
                 [_SEVERAL],
                 [needs.takes("cached"), _DECODER],
-                every_dtype=True,
+                dtypes="every",
                 effort=0.5,
             ),
             Check(

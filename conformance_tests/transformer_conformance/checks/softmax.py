@@ -114,10 +114,10 @@ COMPONENTS = [
             general.formula(
                 "SMX-1", masking.UNMASKED, masking.MASKED, VARIED, LONG, general.STRIDED
             ),
-            Check("SMX-2", _normalised, [general.ANY, VARIED, LONG], every_dtype=True),
-            Check("SMX-3", _shift_invariant, [DISTINCT], every_dtype=True),
-            Check("SMX-4", _finite, every_dtype=True, effort=2),
-            Check("SMX-5", _masked_is_zero, [masking.PADDED], _MASK, every_dtype=True, effort=3),
+            Check("SMX-2", _normalised, [general.ANY, VARIED, LONG], dtypes="every"),
+            Check("SMX-3", _shift_invariant, [DISTINCT], dtypes="every"),
+            Check("SMX-4", _finite, dtypes="every", effort=2),
+            Check("SMX-5", _masked_is_zero, [masking.PADDED], _MASK, dtypes="every", effort=3),
             general.gradients(DISTINCT, VARIED, general.STRIDED),
             masking.EMPTY_ROWS,
             replace(masking.INFINITE_FILL, test=_fill_is_infinite, effort=3),
