@@ -97,6 +97,7 @@ def test_a_broken_target_is_a_finding_and_the_rest_still_runs(tspec, body, messa
     ("source", "advice"),
     [
         (component("attention", "q, k, v, attn_mask", "return v"), "wrap it in a function of"),
+        (component("attention", "q, k, v", "return v, k"), "return the output alone"),
         (component("layer_norm", "width", "return 0"), "takes 'width'"),
         (component("layer_norm", "", "return 0"), "must also take d_model"),
         (component("layer_norm", "d_model", "return 0"), "should return Block"),

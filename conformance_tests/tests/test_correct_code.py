@@ -1,11 +1,15 @@
 """Correct code, however it is written, raises no alarm."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import zoo
 from transformer_conformance import verify
-from transformer_spec import Adapter, Block
+from transformer_reference import decoding, layers, model
+from transformer_spec import END, Adapter, Block, parameter_shapes
 
 
 @pytest.mark.parametrize(
@@ -83,3 +87,42 @@ def test_numpy_code_may_widen_a_dtype_that_it_does_not_claim():
 
     assert verify(adapter).verdict == "conforms"
     assert verify(adapter, dtypes=["float32"]).verdict == "fragile"
+
+
+def test_a_half_precision_run_still_checks_the_optimiser():
+    report = verify(zoo.build("default beta"), components=["adam"], dtypes=["bfloat16"])
+    assert report.verdict == "fails"
+
+
+def test_a_whole_numpy_model_with_modes_and_a_search():
+    adapter = Adapter("numpy", dtypes=["float64"])
+
+    def dropping(state, rate):
+        return lambda x: layers.dropout(
+            x, rate * state.training, np.random.default_rng(np.random.randint(2**31))
+        )
+
+    @adapter.component
+    def dropout(dropout):
+        state = SimpleNamespace(training=True)
+        return Block(state, dropping(state, dropout))
+
+    @adapter.component
+    def transformer(config):
+        weights = {name: np.zeros(shape) for name, shape in parameter_shapes(config).items()}
+        state = SimpleNamespace(training=True, weights=weights)
+        drop = dropping(state, config.dropout)
+        return Block(
+            state, lambda *ids: model.transformer(weights, *ids, config, drop), lambda: weights
+        )
+
+    @adapter.component
+    def beam_search(predictor, lengths, beam, alpha):
+        found = (
+            decoding.beam_search(partial(predictor.logits, i), length, beam, alpha)
+            for i, length in enumerate(lengths)
+        )
+        return [([t for t in h.tokens if t != END], decoding.score(h, alpha)) for h in found]
+
+    report = verify(adapter, profile="quick")
+    assert report.verdict == "conforms", str(report)

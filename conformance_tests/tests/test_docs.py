@@ -19,5 +19,6 @@ def test_the_example_fails_until_it_is_mended(tmp_path, tspec_process):
     assert re.search(
         r"^attention +fragile.*^multi_head_attention +FAILS", before.stdout, re.S | re.M
     )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter.py", "model.py"]
     assert "heads-reshaped" in before.stdout
     assert verify(MODEL.replace("heads.reshape", "heads.transpose(1, 2).reshape")).returncode == 0

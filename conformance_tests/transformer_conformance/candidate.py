@@ -125,6 +125,8 @@ class Instance:
             return self.candidate.component.invoke(self.block, called, interface.arity, keywords)
 
     def read(self, native: Any, shape: tuple[int, ...]) -> Array:
+        if isinstance(native, tuple):
+            raise Unverifiable("it returns a tuple; make the adapter return the output alone")
         try:
             output = self.library.numpy(native)
         except (TypeError, ValueError) as error:

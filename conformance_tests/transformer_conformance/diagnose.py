@@ -13,6 +13,8 @@ from transformer_conformance.trial import Trial
 from transformer_spec.variants import Choices
 
 _MOST_FAULTS, _MOST_CHANGES, _KEPT = 3, 6, 3
+_FAR = 0.1
+"""A relative distance that rounding never explains, which saves computing a budget."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def diagnose(
 
     def fits(diagnosis: Diagnosis) -> bool:
         explanation = diagnosis.explanation()
-        return probes.distance(explanation) < 0.1 and probes.units(explanation) <= OUTPUT_UNITS
+        return probes.distance(explanation) < _FAR and probes.units(explanation) <= OUTPUT_UNITS
 
     def neighbours(diagnosis: Diagnosis) -> Iterator[Diagnosis]:
         for name in free:
@@ -84,7 +86,7 @@ def diagnose(
         beam.sort(key=distance)
         best = Diagnosis(probes.fit_numbers(beam[0].explanation(), free).choices, beam[0].faults)
         if fits(best):
-            return _without_needless_faults(best, fits)
+            return _pruned(best, choices, fits)
         fresh = {repr(d): d for old in (best, *beam[:_KEPT]) for d in neighbours(old)}
         beam = [diagnosis for key, diagnosis in fresh.items() if key not in tried]
         tried |= fresh.keys()
@@ -93,10 +95,14 @@ def diagnose(
     return None
 
 
-def _without_needless_faults(
-    found: Diagnosis, fits: Callable[[Diagnosis], bool]
+def _pruned(
+    found: Diagnosis, start: Choices, fits: Callable[[Diagnosis], bool]
 ) -> Diagnosis | None:
+    """Without the faults and the variants that the outputs do not need."""
     for fault in found.faults:
         fewer = Diagnosis(found.choices, tuple(other for other in found.faults if other != fault))
         found = fewer if fits(fewer) else found
+    for name, value in start.items():
+        plainer = Diagnosis({**found.choices, name: value}, found.faults)
+        found = plainer if plainer != found and fits(plainer) else found
     return found if found.faults else None

@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,8 +12,8 @@ from transformer_conformance.candidate import Candidate
 from transformer_conformance.component import Check, Component
 from transformer_conformance.diagnose import Diagnosis, diagnose
 from transformer_conformance.draw import Draw
-from transformer_conformance.dtypes import DTYPES
-from transformer_conformance.explore import Counterexample, Exploration, explore, scratch_storage
+from transformer_conformance.dtypes import DTYPES, FLOAT32
+from transformer_conformance.explore import Counterexample, Exploration, explore
 from transformer_conformance.findings import Unverifiable, Violation
 from transformer_conformance.identify import identify
 from transformer_conformance.libraries.base import Library
@@ -51,20 +51,19 @@ class Examination:
         self._results: dict[tuple[str, str | None], CheckResult] = {}
 
         asked = tuple(dict.fromkeys(settings.dtypes or target.adapter.dtypes))
+        if component.dtypes and asked and not set(asked) & set(component.dtypes):
+            asked = (component.dtypes[0],)  # A half-precision model still has a float32 optimiser.
         self._claimed = asked or library.dtypes[:1]
         tried = sorted(asked, key=list(DTYPES).index) or library.dtypes
-        self._dtypes: list[str | None] = [
-            name for name in tried if component.dtypes is None or name in component.dtypes
-        ]
-        if component.dtypes == ():
-            self._dtypes = [None]
+        usable = [name for name in tried if component.dtypes is None or name in component.dtypes]
+        self._dtypes: list[str | None] = [*usable] or [None]
 
     def jobs(self) -> list[Job]:
         wanted = self.settings.checks
         checks = [c for c in self.component.checks if not wanted or c.requirement in wanted]
         if not (self.expected and self.expected.keys() & self.choices.keys()):
             checks = [c for c in checks if not c.only_if_declared]
-        claimed = [dtype for dtype in self._dtypes if dtype in self._claimed]
+        claimed: list[str | None] = [dtype for dtype in self._dtypes if dtype in self._claimed]
         dtypes = {"main": self._dtypes[:1], "claimed": claimed, "every": self._dtypes}
         return [(check, dtype) for check in checks for dtype in dtypes[check.dtypes]]
 
@@ -83,7 +82,7 @@ class Examination:
         key = check.requirement, dtype
         if key not in self._results:
             try:
-                with _quiet(), scratch_storage():
+                with _quiet():
                     self._results[key] = self._run(check, dtype)
             except Exception as error:
                 # Whatever goes wrong outside the target's own code is no evidence against it.
@@ -113,7 +112,7 @@ class Examination:
 
     @cached_property
     def _identified(self) -> Choices:
-        if not isinstance(self._candidate, Candidate) or not self._dtypes:
+        if not isinstance(self._candidate, Candidate):
             return {}
         given = {}
         for name, others in self.component.inherits.items():
@@ -152,8 +151,11 @@ class Examination:
 
         found = self._explore(candidate, check, dtype, Explanation(self._identified))
         example = found.broken or found.excused
-        if found.broken and check.telling and dtype == self._dtypes[0]:
-            self._diagnose(candidate, check, dtype)
+        # In half precision, several faults could fit the same outputs.
+        precise = DTYPES[dtype or "float32"].roundoff == FLOAT32.roundoff
+        if found.broken and check.telling and precise and dtype == self._dtypes[0]:
+            with suppress(ValueError, IndexError):  # A fault may not fit these shapes at all.
+                self._diagnose(candidate, check, dtype)
         status = "broken" if example else "passed" if found.cases else "not run"
         if status == "not run" and check.is_formula and dtype == self._dtypes[0]:
             status = "unverified"
@@ -247,7 +249,7 @@ class Examination:
                 self.target, self.settings, self.component.name, check.requirement, dtype
             ),
             note=note,
-            cause=self._cause(check.requirement),
+            cause=self._cause(check.requirement) if dtype == self._dtypes[0] else None,
             excused=bool(violation.excuse),
         )
 

@@ -117,7 +117,7 @@ def _explore_regime(
         found.worst = max(found.worst, trial.worst)
 
     # An implementation that is random where it should not be makes a case fail only sometimes.
-    with suppress(_Enough, Violation, hypothesis.errors.Flaky):
+    with _scratch_storage(), suppress(_Enough, Violation, hypothesis.errors.Flaky):
         attempt()
     if errors:
         raise errors[0]
@@ -128,7 +128,7 @@ def _simpler(old: Counterexample | None, new: Counterexample) -> Counterexample:
 
 
 @contextmanager
-def scratch_storage() -> Iterator[None]:
+def _scratch_storage() -> Iterator[None]:
     """Keep Hypothesis from writing its caches into the user's folder."""
     with tempfile.TemporaryDirectory() as folder:
         set_hypothesis_home_dir(folder)
