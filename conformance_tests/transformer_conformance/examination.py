@@ -12,7 +12,7 @@ from transformer_conformance.candidate import Candidate
 from transformer_conformance.component import Check, Component
 from transformer_conformance.diagnose import Diagnosis, diagnose
 from transformer_conformance.draw import Draw
-from transformer_conformance.dtypes import DTYPES, FLOAT32
+from transformer_conformance.dtypes import DTYPES, FLOAT32, DType
 from transformer_conformance.explore import Counterexample, Exploration, explore
 from transformer_conformance.findings import Unverifiable, Violation
 from transformer_conformance.identify import identify
@@ -123,7 +123,7 @@ class Examination:
             fallback = self.expected.get(name, default)
             given[name] = next((value for value in found if value != default), fallback)
         # Close variants are told apart best in a precise dtype, whichever is to be judged.
-        dtypes = [DTYPES[self.library.dtypes[0]], DTYPES[self._dtypes[0] or "float32"]]
+        dtypes = [DTYPES[self.library.dtypes[0]], _judged_as(self._dtypes[0])]
         with _quiet(), self.library.seeded(0):
             return identify(self._candidate, dtypes, given, self.expected)
 
@@ -152,7 +152,7 @@ class Examination:
         found = self._explore(candidate, check, dtype, Explanation(self._identified))
         example = found.broken or found.excused
         # In half precision, several faults could fit the same outputs.
-        precise = DTYPES[dtype or "float32"].roundoff == FLOAT32.roundoff
+        precise = _judged_as(dtype).roundoff == FLOAT32.roundoff
         if found.broken and check.telling and precise and dtype == self._dtypes[0]:
             with suppress(ValueError, IndexError):  # A fault may not fit these shapes at all.
                 self._diagnose(candidate, check, dtype)
@@ -175,14 +175,14 @@ class Examination:
         oracle = Oracle(self.component.formula, explanation.choices, explanation.faults)
 
         def make_trial(draw: Draw) -> Trial:
-            return Trial(candidate, oracle, DTYPES[dtype or "float32"], draw, self.expected)
+            return Trial(candidate, oracle, _judged_as(dtype), draw, self.expected)
 
         job = f"{self.settings.seed} {self.component.name} {check.requirement} {dtype}"
         return explore(check, make_trial, PROFILES[self.settings.profile], zlib.crc32(job.encode()))
 
     def _diagnose(self, candidate: Candidate, check: Check, dtype: str | None) -> None:
         """A diagnosis stands only if the check passes against a reference with those faults."""
-        make_trial = partial(probe, candidate, self.choices, DTYPES[dtype or "float32"], {})
+        make_trial = partial(probe, candidate, self.choices, _judged_as(dtype), {})
         parts = [part.as_part() for part in self._parts().values()]
         with self.library.seeded(0):
             found = diagnose(candidate, check, make_trial, self.choices, parts)
@@ -263,6 +263,11 @@ class Examination:
             "fields": sorted(candidate.fields),
             "dtypes": [name for name in self._dtypes if name],
         }
+
+
+def _judged_as(dtype: str | None) -> DType:
+    """A component that takes no arrays has the budget of float32."""
+    return DTYPES[dtype] if dtype else FLOAT32
 
 
 @contextmanager

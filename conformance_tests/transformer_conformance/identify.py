@@ -98,8 +98,10 @@ def _explain(
     for _ in range(2):  # A wrong number can blur a close discrete choice, and the reverse.
         distance = probes.distance(best)
         for other in _alternatives(best, names):
-            if search.admits(other.choices) and probes.distance(other) < CLEARLY_CLOSER * distance:
-                best, distance = other, probes.distance(other)
+            if not search.admits(other.choices):
+                continue
+            if (closer := probes.distance(other)) < CLEARLY_CLOSER * distance:
+                best, distance = other, closer
         best = probes.fit_numbers(best, names)
         if probes.units(best) <= _EXACT_UNITS:
             return best

@@ -1,6 +1,8 @@
 """Masks for cases, in whichever forms the implementation takes."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -130,7 +132,6 @@ def sight(trial: Trial, case: Case) -> dict[str, Array]:
     return found
 
 
-def real_keys(case: Case) -> Array:
-    """In self-attention under a `key_mask`, these are also the queries that are judged."""
-    flags: Array = case["key_mask"]
-    return flags
+def real_queries(axes: Mapping[str, Axes]) -> Callable[[Case], Array] | None:
+    """In self-attention under a `key_mask`, the real keys are also the queries that are judged."""
+    return itemgetter("key_mask") if axes.get("key_mask") == ("batch", "length") else None

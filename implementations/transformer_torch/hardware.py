@@ -5,16 +5,13 @@ import platform
 
 import torch
 
-from transformer_spec import InputError
+from transformer_spec.errors import require_device
 
 
 def choose_device(name: str | None = None) -> torch.device:
     """The named device, or else a GPU if there is one."""
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    available = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
-    if name not in available:
-        raise InputError(f"no device {name!r}; PyTorch finds {', '.join(available)}")
+    require_device(name, torch.cuda.device_count())
     return torch.device(name)
 
 

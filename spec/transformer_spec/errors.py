@@ -10,6 +10,13 @@ class InputError(ValueError):
     """The user asked for something that cannot be done; the message names the cause."""
 
 
+def require_device(name: str, gpus: int) -> None:
+    """Refuse a PyTorch device that a machine with this many GPUs does not have."""
+    available = ["cpu", "cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else ["cpu"]
+    if name not in available:
+        raise InputError(f"no device {name!r}; PyTorch finds {', '.join(available)}")
+
+
 @contextmanager
 def torch_extra() -> Iterator[None]:
     """Turn a failed import of a package of the `[torch]` extra into advice."""

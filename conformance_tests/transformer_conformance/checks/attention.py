@@ -14,7 +14,13 @@ from transformer_conformance.checks.masking import MASKED, UNMASKED
 from transformer_conformance.component import Check, Component, Regime, Search, call_block
 from transformer_conformance.draw import DISTINCT
 from transformer_conformance.findings import Uninformative, Unverifiable, Violation
-from transformer_conformance.masks import Masking, always_causal, effective_mask, real_keys, sight
+from transformer_conformance.masks import (
+    Masking,
+    always_causal,
+    effective_mask,
+    real_queries,
+    sight,
+)
 from transformer_conformance.strategies import draw_config, draw_weights
 from transformer_conformance.trial import Trial
 from transformer_reference.substitution import Reference
@@ -62,7 +68,7 @@ def _draw_attention(trial: Trial) -> Case:
         },
         ("batch", "heads", rows, "d_v"),
         keywords,
-        real_queries=real_keys if rows == "length" and "key_mask" in keywords else None,
+        real_queries=real_queries(axes),
     )
 
 
@@ -96,7 +102,7 @@ def _draw_multi_head(trial: Trial) -> Case:
         keywords,
         config,
         draw_weights(trial, config),
-        real_queries=real_keys if rows == "length" and "key_mask" in keywords else None,
+        real_queries=real_queries(axes),
     )
 
 

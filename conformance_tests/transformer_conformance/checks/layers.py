@@ -17,7 +17,7 @@ from transformer_conformance.masks import (
     Masking,
     draw_padding,
     effective_mask,
-    real_keys,
+    real_queries,
     sight,
 )
 from transformer_conformance.strategies import (
@@ -87,8 +87,7 @@ def _draw_layer(trial: Trial) -> Case:
             if not real.all() or "memory_mask" in trial.candidate.interface.required:
                 keywords["memory_mask"], axes["memory_mask"] = real, ("batch", "source")
     weights = draw_weights(trial, config, scale)
-    judged = real_keys if "key_mask" in keywords else None
-    return Case(arguments, axes, STATES, keywords, config, weights, real_queries=judged)
+    return Case(arguments, axes, STATES, keywords, config, weights, real_queries=real_queries(axes))
 
 
 def _encoder_layer(ref: Reference, case: Case, choices: Choices) -> Any:

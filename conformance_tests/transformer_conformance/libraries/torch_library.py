@@ -10,7 +10,7 @@ from torch import nn
 
 from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.findings import Unverifiable
-from transformer_spec import InputError
+from transformer_spec.errors import require_device
 
 
 class TorchLibrary:
@@ -18,11 +18,8 @@ class TorchLibrary:
     differentiable = True
 
     def __init__(self, device: str | None) -> None:
-        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        available = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
         self.device = device or "cpu"
-        if self.device not in available:
-            raise InputError(f"no device {device!r}; PyTorch finds {', '.join(available)}")
+        require_device(self.device, torch.cuda.device_count())
 
     def array(self, values: Array, dtype: DType, *, strided: bool = False) -> Any:
         kind = getattr(torch, dtype.name) if values.dtype.kind == "f" else None
