@@ -1,10 +1,6 @@
 """One component of the implementation under test, called with NumPy arrays."""
 
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path as FilePath
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +8,12 @@ import numpy as np
 from transformer_conformance.cases import Case
 from transformer_conformance.component import Component
 from transformer_conformance.dtypes import Array, DType
-from transformer_conformance.findings import Raised, Uninformative, Unverifiable, Violation
+from transformer_conformance.entry import Entry
+from transformer_conformance.findings import Raised, Unverifiable, Violation
 from transformer_conformance.interface import CONFIG_FIELDS, read_fields, read_interface
 from transformer_conformance.libraries.base import Library
+from transformer_conformance.parameter_shapes import fitted, shape_fault
+from transformer_conformance.pulse import target_code
 from transformer_conformance.weight_map import WeightMap
 from transformer_spec import Block, Config
 
@@ -41,32 +40,39 @@ CACHED = Path("one position at a time", gradients=False, keyword="cached")
 _FLAGS = ("causal", "need_weights", "cached")
 
 
-@contextmanager
-def target_code(excuse: str = "") -> Iterator[None]:
-    """Whatever the implementation raises is a finding about it, not an error of the suite."""
-    try:
-        yield
-    except (Violation, Unverifiable, Uninformative):
-        raise
-    except (Exception, SystemExit) as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        text = " ".join(str(error).split())[:300]
-        where = f"raised in {FilePath(frame.filename).name}, line {frame.lineno}"
-        raise Raised(f"raises {type(error).__name__}: {text}", where, excuse=excuse) from error
-
-
 class Candidate:
-    def __init__(self, component: Component, entry: Callable[..., Any], library: Library) -> None:
-        self.component, self.library, self._entry = component, library, entry
+    def __init__(self, component: Component, entry: Entry, library: Library) -> None:
+        if isinstance(entry.make, Exception):
+            raise entry.make
+        self.component, self.library, self.entry, self._make = component, library, entry, entry.make
         self.repeatable: dict[Path, bool] = {}
         self._maps: dict[Config, WeightMap] = {}
-        self._taken = () if component.fields is None else read_fields(entry, component.fields)
+        needed = () if entry.name else component.fields or ()
+        self._taken = () if component.fields is None else read_fields(entry.make, needed)
         self.fields = CONFIG_FIELDS if "config" in self._taken else frozenset(self._taken)
-        block = self.build(SAMPLE)
+        sample = SAMPLE if "heads" in self.fields else replace(SAMPLE, heads=1, d_k=8, d_v=8)
+        block = self.build(sample)
         self.interface = read_interface(component.name, block.call, component.fewest_arguments)
         self.has_loss = block.loss is not None
         self.has_modes = library.has_modes(block.module)
-        self.parameter_names = tuple(self.weight_map(SAMPLE).shapes)
+        self.parameter_names = tuple(self.weight_map(sample).shapes)
+        self.flaw = entry.flaw
+        """How its parameters differ from the spec's, if they do at every size."""
+        self.unmatched = bool(entry.unmatched or entry.flaw)
+        """Whether the reference cannot be given its weights."""
+        if not self.unmatched:
+            self.flaw = self.parameter_fault(self.fitted(sample)) or ""
+            self.unmatched = bool(self.flaw)
+
+    def fitted(self, config: Config) -> Config:
+        if self.unmatched:
+            return config
+        return fitted(config, self.weight_map(config).shapes, self.fields)
+
+    def parameter_fault(self, config: Config) -> str | None:
+        structure = self.component.structure(self) if self.component.structure else {}
+        shapes = self.weight_map(config).shapes
+        return shape_fault(self.component.name, config, shapes, {**structure, **self.entry.settled})
 
     def takes(self, *keywords: str) -> bool:
         """Whether it takes any of them."""
@@ -74,12 +80,12 @@ class Candidate:
 
     def build(self, config: Config) -> Block[Any]:
         if self.component.fields is None:
-            return Block(None, self._entry)
+            return Block(None, self._make)
         values = {
             name: config if name == "config" else getattr(config, name) for name in self._taken
         }
         with target_code():
-            block = self._entry(**values)
+            block = self._make(**values)
         if not isinstance(block, Block):
             raise Unverifiable(
                 f"the adapter's function returns {type(block).__name__}; "

@@ -36,11 +36,11 @@ def verify(
 
     from transformer_conformance.render import render_component, render_summary
     from transformer_conformance.runner import Run
-    from transformer_conformance.settings import Settings, declared_expectations
+    from transformer_conformance.settings import Settings, declarations
 
     check_report_path(json_file, "spec_version")
     # The bundled model is not the user's, so their project's declarations are not about it.
-    expected = declared_expectations(Path("pyproject.toml")) if target else {}
+    expected, pins = declarations(Path("pyproject.toml")) if target else ({}, {})
     for item in expect or ():
         name, equals, expected[name] = item.partition("=")
         if not equals:
@@ -54,6 +54,7 @@ def verify(
         seed=seed,
         expect=expected,
         strict=strict,
+        bind=pins,
     )
     console = Console(soft_wrap=True)
     report = Run(target, settings).report(lambda done: console.print(render_component(done)))

@@ -36,6 +36,8 @@ class Check:
     is_formula: bool = False
     after_formula: bool = False
     """It compares with the reference, so under a wrong formula it would blame the wrong thing."""
+    weight_free: bool = False
+    """It holds whatever the weights mean, and in attention that knows about positions too."""
     telling: Sequence[Regime] = ()
     """If it compares with the reference: a few regimes that tell one fault from another."""
     only_if_declared: bool = False

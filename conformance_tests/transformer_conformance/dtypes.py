@@ -38,3 +38,8 @@ DTYPES = {
         DType("float16", np.float16, 2.0**-11, 2.0**-24, 65504.0),
     )
 }
+
+
+def judged_as(dtype: str | None) -> DType:
+    """A component that takes no arrays has the budget of float32."""
+    return DTYPES[dtype] if dtype else FLOAT32

@@ -5,15 +5,23 @@ class Violation(Exception):
     """The implementation breaks the requirement under test.
 
     `excuse` says why this case lies outside what MUST holds on. `detail` gives the numbers.
+    `fault` is the catalogue's name for it, where the observation itself is the diagnosis.
     """
 
-    def __init__(self, message: str, detail: str = "", *, excuse: str = "") -> None:
+    def __init__(
+        self, message: str, detail: str = "", *, excuse: str = "", fault: str = ""
+    ) -> None:
         super().__init__(message)
-        self.message, self.detail, self.excuse = message, detail, excuse
+        self.message, self.detail, self.excuse, self.fault = message, detail, excuse, fault
 
 
 class Raised(Violation):
     """The implementation raised an exception."""
+
+    @property
+    def is_fatal(self) -> bool:
+        """No way of calling it excuses an attempt to end the process."""
+        return isinstance(self.__cause__, SystemExit)
 
 
 class Uninformative(Exception):

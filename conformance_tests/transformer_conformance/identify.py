@@ -28,12 +28,16 @@ def structural_choices(candidate: Candidate) -> dict[str, Choice]:
         if parameter.variant:
             variant, value = parameter.variant
             choices.setdefault(variant, VARIANTS[variant].default)
-            lacks = parameter.default and name not in names and name.rpartition(".")[0] in parts
+            part = name.rpartition(".")[0]
+            held = part in parts or part.removesuffix("_norm") in parts or not part
+            lacks = parameter.default and name not in names and held
             if lacks or (not parameter.default and name in names):
                 choices[variant] = value
+    if candidate.unmatched:
+        choices = {}
     if candidate.component.structure:
         choices |= candidate.component.structure(candidate)
-    return choices
+    return choices | dict(candidate.entry.settled)
 
 
 def free_variants(candidate: Candidate, choices: Choices) -> list[str]:
@@ -57,6 +61,8 @@ def identify(
     """
     component = candidate.component
     choices = structural_choices(candidate) | dict(inherited)
+    if candidate.unmatched:
+        return choices
     dtype = next(
         (d for d in dtypes if _runs(probe(candidate, choices, d, expected, {}))), dtypes[-1]
     )

@@ -20,7 +20,10 @@ def render(report: Report) -> Text:
 def render_component(report: ComponentReport) -> Text:
     ran = [check for check in report.checks if check.status in ("passed", "broken")]
     counts = f"{len(ran)} checks, {sum(check.cases for check in ran):,} cases"
-    head = Text.assemble(f"{report.component:<21} ", _verdict(report.verdict, 11), (counts, "dim"))
+    head = Text.assemble(f"{report.component:<21} ", _verdict(report.verdict, 11))
+    if report.name:
+        head.append(f"{_printable(report.target)}  ", "bold")
+    head.append(counts, "dim")
     return Text("\n").join([head, *(Text(_printable(f"  {line}")) for line in _details(report))])
 
 
@@ -35,6 +38,10 @@ def render_summary(report: Report) -> Text:
     ]
     if report.absent and report.components:
         lines.append(f"absent: {', '.join(report.absent)}")
+    alike = defaultdict(list)
+    for name, reason in report.skipped.items():
+        alike[reason].append(name.rpartition(":")[2])
+    lines += [f"skipped, {reason}: {', '.join(names)}" for reason, names in alike.items()]
     head = Text.assemble(f"\n{_printable(report.target)}: ", _verdict(report.verdict, 0))
     return Text("\n").join([head, *(Text(_printable(f"  {line}")) for line in lines)])
 
@@ -44,7 +51,11 @@ def _verdict(verdict: str, width: int) -> tuple[str, str]:
 
 
 def _details(report: ComponentReport) -> Iterator[str]:
-    if report.findings and report.conventions:
+    if report.name:
+        for label, key in (("built as", "built"), ("called as", "called"), ("weights", "weights")):
+            if text := report.conventions.get(key):
+                yield f"{label:<10} {text}"
+    elif report.findings and report.conventions:
         yield f"called as  {report.conventions['call']}"
     if report.variants:
         yield "variants   " + ", ".join(f"{name}={v}" for name, v in report.variants.items())

@@ -2,24 +2,28 @@
 
 import shlex
 
+from transformer_conformance.entry import Entry
 from transformer_conformance.settings import Settings
 from transformer_conformance.targets import Target
 
 
 def replay(
-    target: Target, settings: Settings, component: str, requirement: str, dtype: str | None
+    target: Target, settings: Settings, entry: Entry, requirement: str, dtype: str | None
 ) -> str:
     options: dict[str, object] = {"seed": settings.seed}
     if settings.profile != Settings.profile:
         options["profile"] = settings.profile
     if settings.device:
         options["device"] = settings.device
-    selection = {"component": component, "check": requirement} | ({"dtype": dtype} if dtype else {})
+    selection = {"component": entry.component, "check": requirement} | (
+        {"dtype": dtype} if dtype else {}
+    )
     if target.live:
         keywords = {f"{name}s": [value] for name, value in selection.items()} | options
         keywords |= {"expect": dict(settings.expect)} if settings.expect else {}
-        return f"verify(adapter, {', '.join(f'{name}={v!r}' for name, v in keywords.items())})"
+        return f"verify({entry.name or target.name}, {', '.join(f'{name}={v!r}' for name, v in keywords.items())})"
     pairs = [*selection.items(), *options.items()]
     pairs += [("expect", f"{name}={value}") for name, value in settings.expect.items()]
     words = (word for name, value in pairs for word in (f"--{name}", str(value)))
-    return shlex.join(["tspec", "verify", target.name, *words])
+    name = f"{target.place}:{entry.name}" if entry.name else target.name
+    return shlex.join(["tspec", "verify", name, *words])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from transformer_conformance.faults import FAULTS
+from transformer_conformance.cause import Cause
 from transformer_spec import SPEC_VERSION
 from transformer_spec.variants import Choice
 
@@ -15,22 +15,6 @@ VERDICTS = ("conforms", "variant", "fragile", "unverified", "fails")
 def worst(verdicts: Iterable[str]) -> str:
     """Having checked nothing is no pass."""
     return max(verdicts, key=VERDICTS.index, default="unverified")
-
-
-@dataclass(frozen=True)
-class Cause:
-    faults: tuple[str, ...]
-    through: tuple[str, ...]
-    """The parts that are already blamed for all of these faults."""
-
-    def to_json(self) -> dict[str, Any]:
-        faults = [FAULTS[name] for name in self.faults]
-        return {
-            "cause": "; ".join(fault.cause for fault in faults),
-            "remedy": "; ".join(fault.remedy for fault in faults),
-            "faults": list(self.faults),
-            "through": list(self.through),
-        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +54,10 @@ class CheckResult:
 class ComponentReport:
     component: str
     target: str
+    name: str = ""
+    """The class or function that was bound. An adapter's component has none."""
+    doubt: str = ""
+    """What binding left open."""
     conventions: Mapping[str, Any] = field(default_factory=dict)
     """How it was called."""
     variants: Mapping[str, Choice] = field(default_factory=dict)
@@ -88,7 +76,7 @@ class ComponentReport:
         blocked = [check for check in self.checks if check.status == "unverified"]
         if not blocked and all(check.status == "not run" for check in self.checks):
             blocked = list(self.checks)
-        return blocked[0].reason if blocked else ""
+        return blocked[0].reason if blocked else self.doubt
 
     @property
     def verdict(self) -> str:
@@ -117,6 +105,8 @@ class Report:
     strict: bool
     components: tuple[ComponentReport, ...]
     absent: tuple[str, ...]
+    skipped: Mapping[str, str] = field(default_factory=dict)
+    """The definitions that were not examined, each with the reason."""
     reason: str = ""
     """Why nothing was checked, if nothing was."""
 
@@ -138,6 +128,7 @@ class Report:
             **{name: getattr(self, name) for name in run},
             "components": [component.to_json() for component in self.components],
             "absent": list(self.absent),
+            "skipped": dict(self.skipped),
         }
 
     def __str__(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from transformer_conformance.binding.pins import Pin, read_pin
 from transformer_conformance.dtypes import DTYPES
 from transformer_spec import InputError
 from transformer_spec.config import require_count
@@ -29,6 +30,8 @@ class Settings:
     expect: Mapping[str, object] = field(default_factory=dict)
     """By the variant's name, or by `component.name` for one component alone."""
     strict: bool = False
+    bind: Mapping[str, object] = field(default_factory=dict)
+    """A table for each class or function that is pinned, by its name."""
 
     def __post_init__(self) -> None:
         require_known("component", self.components, PROTOCOLS)
@@ -40,6 +43,11 @@ class Settings:
             component, _, name = key.rpartition(".")
             require_known("component", [component] if component else [], PROTOCOLS)
             parse_choices({name: value})
+        _ = self.pins
+
+    @property
+    def pins(self) -> dict[str, Pin]:
+        return {name: read_pin(name, table) for name, table in self.bind.items()}
 
     def expected(self, component: str) -> dict[str, Choice]:
         general = {key: value for key, value in self.expect.items() if "." not in key}
@@ -59,19 +67,19 @@ def require_known(kind: str, names: Sequence[str], known: Iterable[str]) -> None
             raise InputError(f"no {kind} {name!r}; choose from {', '.join(known)}")
 
 
-def declared_expectations(project: Path) -> dict[str, object]:
-    """The table [tool.tspec.expect] of a pyproject.toml, if there is one."""
+def declarations(project: Path) -> tuple[dict[str, object], dict[str, object]]:
+    """The tables [tool.tspec.expect] and [tool.tspec.bind] of a pyproject.toml, if there is one."""
     if not project.is_file():
-        return {}
+        return {}, {}
     try:
         tables = tomllib.loads(project.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{project} is not valid TOML: {error}") from error
     own = tables.get("tool", {}).get("tspec", {})
-    if own.keys() - {"expect"} or not isinstance(own.get("expect", {}), dict):
-        raise InputError(f"{project}: [tool.tspec] holds one table, [tool.tspec.expect]")
+    if own.keys() - {"expect", "bind"} or not all(isinstance(t, dict) for t in own.values()):
+        raise InputError(f"{project}: [tool.tspec] holds two tables, expect and bind")
     flat: dict[str, object] = {}
     for key, value in own.get("expect", {}).items():
         nested = isinstance(value, dict)
         flat |= {f"{key}.{name}": v for name, v in value.items()} if nested else {key: value}
-    return flat
+    return flat, own.get("bind", {})

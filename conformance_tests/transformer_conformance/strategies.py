@@ -5,10 +5,9 @@ from typing import Any
 
 from transformer_conformance.cases import Case
 from transformer_conformance.dtypes import Array
-from transformer_conformance.findings import Unverifiable, WrongParameters
+from transformer_conformance.findings import Uninformative, WrongParameters
 from transformer_conformance.trial import Trial
 from transformer_spec import Config
-from transformer_spec.parameters import Parameter, parameters
 
 STATES = ("batch", "length", "d_model")
 
@@ -24,8 +23,12 @@ def draw_config(
 ) -> Config:
     """A field that the builder does not take gets the value that the paper's ratios imply."""
     draw, fields = trial.draw, trial.candidate.fields
+    # Code from beyond the paper may rightly need an even width, as rotary positions do.
+    even = even or trial.candidate.unmatched or bool(trial.candidate.entry.tentative)
     least, step = draw.directed("least width", least_width), 1 + even
-    heads = draw.size("heads", 3) if "heads" in (trial.candidate.component.fields or ()) else None
+    heads = None
+    if "heads" in (trial.candidate.component.fields or ()):
+        heads = draw.size("heads", 3) if "heads" in fields else 1
     if heads and "d_k" not in fields:
         d_k = d_v = draw.size("d_k", 4, step * math.ceil(least / heads / step), step)
         d_model = heads * d_k
@@ -34,7 +37,7 @@ def draw_config(
         d_k = draw.size("d_k", 4) if heads else 1
         d_v = draw.size("d_v", 4) if heads and "d_v" in fields else d_k
     has_hidden = any(name.endswith("w_1") for name in trial.candidate.parameter_names)
-    return Config(
+    config = Config(
         d_model=d_model,
         heads=heads or 1,
         d_k=d_k,
@@ -44,49 +47,22 @@ def draw_config(
         max_length=SHORT_LIMIT if length <= SHORT_LIMIT else length + 3,
         **sizes,
     )
-
-
-def _expected_parameters(trial: Trial, config: Config) -> dict[str, Parameter]:
-    """Those that the component may have, given the stacks that it has."""
-    found = parameters(trial.candidate.component.name, config)
-    match trial.choices.get("stacks"):
-        case "encoder_only":
-            unused: tuple[str, ...] = ("decoder", "output.", "source_")
-        case "decoder_only":
-            unused = ("encoder", "cross_attention", "source_")
-        case _:
-            unused = ()
-    return {name: p for name, p in found.items() if not any(part in name for part in unused)}
-
-
-def _parameter_fault(trial: Trial, config: Config) -> str | None:
-    shapes, expected = (
-        trial.candidate.weight_map(config).shapes,
-        _expected_parameters(trial, config),
-    )
-    fields = trial.candidate.fields
-    for name, shape in shapes.items():
-        if name not in expected:
-            raise Unverifiable(
-                f"the spec has no parameter {name!r} here; give the Block a weights function that "
-                f"names them as the spec does, such as {next(iter(expected), 'none at all')}"
-            )
-        if expected[name].variant == ("positions", "learned") and "max_length" not in fields:
-            raise Unverifiable("with learned positions, the function must take max_length")
-        if shape != expected[name].shape:
-            return f"{name} has shape {shape}, not {expected[name].shape}"
-    missing = [name for name, p in expected.items() if not p.variant and name not in shapes]
-    return f"has no {', '.join(missing)}" if missing else None
+    config = trial.candidate.fitted(config)
+    if length > config.max_length:
+        raise Uninformative("it has a length limit")
+    return config
 
 
 def draw_weights(trial: Trial, config: Config, scale: float = 1) -> dict[str, Array]:
     """All random, gains and biases too, and of a size that keeps activations near `scale`."""
-    if fault := _parameter_fault(trial, config):
+    if not trial.candidate.unmatched and (fault := trial.candidate.parameter_fault(config)):
         raise WrongParameters(fault)
     weights = {}
     for name, shape in trial.candidate.weight_map(config).shapes.items():
         x = trial.rng.standard_normal(shape)
-        if name.endswith("table"):
+        if trial.candidate.unmatched:
+            weights[name] = x / math.sqrt(config.d_model) + 0.5 * (x.size <= config.d_model)
+        elif name.endswith("table"):
             weights[name] = x / math.sqrt(shape[1])
         elif len(shape) == 2:
             weights[name] = x / math.sqrt(shape[0])
@@ -103,5 +79,6 @@ def draw_states(trial: Trial, least_width: int = 1, even: bool = False) -> Case:
     """For a component that takes one (batch, length, d_model) array."""
     batch, length = trial.draw.size("batch", 3), trial.draw.size("length", 5)
     config = draw_config(trial, length=length, least_width=least_width, even=even)
-    x = trial.normal(batch, length, config.d_model)
-    return Case({"x": x}, {"x": STATES}, STATES, {}, config, draw_weights(trial, config))
+    scale = draw_scale(trial)
+    x = scale * trial.normal(batch, length, config.d_model)
+    return Case({"x": x}, {"x": STATES}, STATES, {}, config, draw_weights(trial, config, scale))

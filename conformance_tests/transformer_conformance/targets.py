@@ -1,78 +1,125 @@
-"""From what the user typed to an adapter."""
+"""From what the user typed to an adapter, or to the definitions that need binding."""
 
 import importlib
 import runpy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from transformer_conformance.discovery.definitions import SUFFIXES, Definition, Finder
 from transformer_conformance.dtypes import DTYPES
 from transformer_conformance.settings import require_known
 from transformer_spec import Adapter, InputError
 from transformer_spec.errors import torch_extra
 from transformer_spec.protocols import PROTOCOLS
 
-TargetLike = Adapter | str | PathLike[str] | None
-
-NO_ADAPTER = (
-    "it is not a transformer_spec.Adapter and defines none; "
-    "write one that says how to call its components (see docs/adapters.md)"
-)
+_OWN_PACKAGES = ("transformer_spec", "transformer_adapters")
 
 
 @dataclass(frozen=True)
 class Target:
-    """`adapter` is None for code that has none."""
-
     name: str
-    adapter: Adapter | None
+    adapter: Adapter | None = None
+    definitions: Sequence[Definition] = ()
+    """Without an adapter: those to report on."""
+    context: Sequence[Definition] = ()
+    """Those, and the others that stand beside them."""
+    place: str = ""
+    """The name, without that of any definition."""
+    unreadable: Mapping[str, str] = field(default_factory=dict)
     live: bool = False
 
 
-def load_target(target: TargetLike) -> Target:
+def load_target(target: object) -> Target:
     if target is None or isinstance(target, str | PathLike):
-        name = "bundled" if target is None else fspath(target)
-        found, live = _find(name), False
+        found = _find("bundled" if target is None else str(fspath(target)))
     else:
-        name, found, live = "adapter", target, True
-    if not isinstance(found, Adapter):
-        return Target(name, None, live)
-    require_known("component", list(found.components), PROTOCOLS)
-    require_known("dtype", found.dtypes, DTYPES)
-    return Target(name, found, live)
+        name = (
+            "adapter"
+            if isinstance(target, Adapter)
+            else getattr(target, "__name__", type(target).__name__)
+        )
+        found = _of_value(name, name, target, live=True)
+    if found.adapter:
+        require_known("component", list(found.adapter.components), PROTOCOLS)
+        require_known("dtype", found.adapter.dtypes, DTYPES)
+    return found
 
 
-def _find(name: str) -> object:
+def _find(name: str) -> Target:
     registered = entry_points(group="transformer_spec.targets")
     if name in registered.names:
         with torch_extra():
-            return registered[name].load()
+            return Target(name, registered[name].load())
     place, colon, attribute = name.rpartition(":")
     if not colon or not attribute.isidentifier():
         place, attribute = name, ""
     path = Path(place)
-    if path.suffix == ".py":
-        if not path.is_file():
-            raise InputError(f"{path}: no such file")
-        with _importing(place, path.parent):
-            names: dict[str, Any] | None = runpy.run_path(place, run_name="tspec_target")
-    elif path.exists() and not attribute:
-        return None
-    else:
-        with _importing(place, Path.cwd()):
-            names = vars(importlib.import_module(place)) if _importable(place) else None
-    if names is None:
+    if path.suffix in SUFFIXES and not path.exists():
+        raise InputError(f"{path}: no such file")
+    if path.is_dir() or path.suffix in SUFFIXES:
+        return _of_path(name, place, path, attribute)
+    beside = (
+        Path(*place.split(".")).with_suffix(".py")
+        if place.replace(".", "").isidentifier()
+        else path
+    )
+    if (
+        beside.suffix == ".py"
+        and beside.is_file()
+        and not _holds_adapter(Finder(), beside, attribute)
+    ):
+        return _of_path(name, place, beside, attribute)
+    with _importing(place, Path.cwd()):
+        module = importlib.import_module(place) if _importable(place) else None
+    if module is None:
         raise InputError(
-            f"no target {name!r}: it is not a file, an importable module "
-            f"or a registered name ({', '.join(sorted(registered.names))})"
+            f"no target {name!r}: it is not a Python file, a notebook, a folder, an importable "
+            f"module or a registered name ({', '.join(sorted(registered.names))})"
         )
-    return _choose(names, place, attribute)
+    return _of_value(name, place, _choose(vars(module), place, attribute) or module)
+
+
+def _of_path(name: str, place: str, path: Path, attribute: str) -> Target:
+    finder = Finder()
+    if path.suffix == ".py" and _holds_adapter(finder, path, attribute):
+        with _importing(place, path.parent):
+            names = runpy.run_path(place, run_name="tspec_target")
+        if isinstance(adapter := _choose(names, place, attribute), Adapter):
+            return Target(name, adapter)
+    own = finder.in_folder(path) if path.is_dir() else finder.in_file(path)
+    context = _with_parts(own)
+    chosen = [d for d in own if d.name == attribute] or [d for d in context if d.name == attribute]
+    if attribute and not chosen:
+        raise InputError(f"{place} defines no {attribute!r}, as a class or a function")
+    return Target(name, None, chosen or context, context, place, finder.unreadable)
+
+
+def _holds_adapter(finder: Finder, path: Path, attribute: str) -> bool:
+    """An adapter's file is written to be run, so it is run whole."""
+    source = finder.project.source(path)
+    text = source.file.read_text(errors="replace")
+    makes_one = any(package in text for package in _OWN_PACKAGES) and "adapter" in text.lower()
+    imports_one = any(name.endswith("adapter") for name in source.binders)
+    return (makes_one or imports_one) and not source.definition(attribute)
+
+
+def _of_value(name: str, place: str, value: object, live: bool = False) -> Target:
+    if isinstance(value, Adapter):
+        return Target(name, value, live=live)
+    own = Finder().live(value)
+    context = _with_parts(own)
+    return Target(name, None, context if live or name == place else own, context, place, live=live)
+
+
+def _with_parts(own: Sequence[Definition]) -> list[Definition]:
+    return list(dict.fromkeys([*own, *(part for definition in own for part in definition.uses)]))
 
 
 def _importable(module: str) -> bool:

@@ -9,11 +9,10 @@ from transformer_conformance.examination import Examination, Job
 from transformer_conformance.render import describe
 from transformer_conformance.runner import Run
 from transformer_conformance.settings import Settings
-from transformer_conformance.targets import TargetLike
 from transformer_spec import InputError
 
 
-def conformance_tests(target: TargetLike = None, **settings: Any) -> Callable[..., None]:
+def conformance_tests(target: object = None, **settings: Any) -> Callable[..., None]:
     """A parametrised test, one for each check and dtype. Assign it to a name that starts `test`."""
     run = Run(target, Settings(**settings))
     if run.why_empty:
@@ -22,7 +21,12 @@ def conformance_tests(target: TargetLike = None, **settings: Any) -> Callable[..
         pytest.param(
             examination,
             (check, dtype),
-            id="-".join(filter(None, [examination.component.name, check.requirement, dtype])),
+            id="-".join(
+                filter(
+                    None,
+                    [examination.entry.name, examination.component.name, check.requirement, dtype],
+                )
+            ),
         )
         for examination in run.examinations
         for check, dtype in examination.jobs()

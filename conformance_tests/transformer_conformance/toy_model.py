@@ -51,11 +51,20 @@ class NativePredictor:
 
     def __init__(self, model: ToyModel, sentences: Sequence[int], library: Library) -> None:
         self._model, self._sentences, self._library = model, sentences, library
+        self.vocab_size = END + 1 + model.words
         self._rows: list[tuple[int, tuple[int, ...]]] | None = None
 
     def logits(self, sentence: int, prefix: Sequence[int], /) -> Any:
         found = self._model.logits(self._sentences[sentence], tuple(map(int, prefix)))
         return self._library.array(found, FLOAT32)
+
+    def decode(self, sentence: int, tokens: Any, /) -> Any:
+        number, rows = self._sentences[sentence], self._library.numpy(tokens).astype(int).tolist()
+        found = [
+            [self._model.logits(number, tuple(row[1:end])) for end in range(1, len(row) + 1)]
+            for row in rows
+        ]
+        return self._library.array(np.array(found), FLOAT32)
 
     def step(self, parents: Any, tokens: Any, /) -> Any:
         parents, tokens = (self._library.numpy(x).astype(int).tolist() for x in (parents, tokens))

@@ -18,7 +18,7 @@ from transformer_conformance.cases import Case
 from transformer_conformance.draw import DISTINCT, Draw, fixed
 from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.findings import Raised, Uninformative, Violation
-from transformer_conformance.oracle.budget import Arrays, Budget
+from transformer_conformance.oracle.budget import OUTPUT_UNITS, Arrays, Budget
 from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
 from transformer_spec.variants import Choices
 
@@ -50,8 +50,18 @@ class Trial:
     def normal(self, *shape: int) -> Array:
         return self.dtype.round(self.rng.standard_normal(shape))
 
+    def shape(self, case: Case) -> tuple[int, ...]:
+        """That of the right output."""
+        if not case.output_axes:
+            return self.oracle.output(case).shape
+        given = {axis for axes in case.axes.values() for axis in axes}
+        return tuple(
+            case.size(axis) if axis in given else getattr(case.config, axis)
+            for axis in case.output_axes
+        )
+
     def upstream(self, case: Case) -> Array:
-        return case.judged(self.normal(*self.oracle.output(case).shape))
+        return case.judged(self.normal(*self.shape(case)))
 
     def instance(self, case: Case) -> Instance:
         """Cases with the same size and parameters meet the same module, as a user's calls would."""
@@ -70,13 +80,13 @@ class Trial:
             return instance.call(case, instance.natives(case), path)
         except Raised:
             limited = self.candidate.component.fields and "max_length" not in self.candidate.fields
-            if limited and case.config.max_length > _SHORT:
+            if limited and max(max(x.shape[:-1] or [0]) for x in case.arrays().values()) > _SHORT:
                 raise Uninformative("it has a length limit; take max_length to lift it") from None
             raise
 
     def run(self, case: Case, path: Path = EVALUATION) -> Array:
         native = self.call(case, path)
-        return case.judged(self.instance(case).read(native, self.oracle.output(case).shape))
+        return case.judged(self.instance(case).read(native, self.shape(case)))
 
     def is_random(self, case: Case, path: Path) -> bool:
         return not np.array_equal(self.run(case, path), self.run(case, path), equal_nan=True)
@@ -146,7 +156,12 @@ class Trial:
         """Two results of the implementation differ by no more than rounding in `case` explains."""
         if not np.isfinite(before).all():
             raise Uninformative("the output is not finite")
-        if not np.array_equal(got, before):
+        if self.candidate.unmatched:
+            # With no reference to derive a budget from, half of the dtype's digits must agree.
+            limit = OUTPUT_UNITS * self.dtype.roundoff**0.5 * np.abs(before).max()
+            if not (gap := np.abs(got - before).max()) <= limit:
+                raise Violation(message.removesuffix("; it is off"), f"by up to {gap:.3g}")
+        elif not np.array_equal(got, before):
             self.require_close(self.budget(case), {OUTPUT: got}, message, {OUTPUT: before})
 
     def require_law(self, case: Case, got: Array, before: Array, message: str) -> None:

@@ -38,6 +38,12 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
             return [("residual", _pre_norm)]
         case "final_norm", _:
             return [("stack", _final_norm)]
+        case "embedding_norm", _:
+            return [("stack", _input_norm)]
+        case "head_count", _:
+            return [("project", lambda ref, paper, w, r, x: paper(w, r, x) if f"w_{r}" in w else x)]
+        case "norm_gain", _:
+            return [("layer_norm", lambda ref, paper, w, x: paper({"gain": 1.0, **w}, x))]
         case "norm_eps", eps:
             return [("deviation", lambda ref, paper, centred: paper(centred, eps))]
         case "norm_bias", _:
@@ -48,13 +54,15 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
             return [("embed", _plain_lookup), ("positional_encoding", _gain_then_positions)]
         case "embedding_gain", "logits":
             return [("embed", _plain_lookup), ("to_logits", _shrunk_logits)]
-        case "embedding_gain", "absent":
+        case "embedding_gain", "absent" | "caller":
             return [("embed", _plain_lookup)]
         case "embedding_tying", _:
             source = partial(_own_table, "embedding", "source_embedding")
             return [("encode", source), ("predict", partial(_own_table, "embedding", "output"))]
         case "output_bias", _:
             return [("predict", lambda ref, paper, w, x: paper(w, x) + w["output.bias"])]
+        case "output_form", _:
+            return [("predict", lambda ref, paper, w, x: ref.log_softmax(paper(w, x)))]
         case "positions", "learned":
             return [("encode", partial(_own_table, "positions", "source_positions"))]
         case "positions", layout:
@@ -92,6 +100,14 @@ def _pre_norm(
 def _final_norm(ref: Reference, paper: Function, weights: Weights, name: str, *args: Any) -> Any:
     x, norm = paper(weights, name, *args), scope(weights, f"{name}_norm")
     return ref.layer_norm({"bias": 0.0, **norm}, x) if norm else x
+
+
+def _input_norm(
+    ref: Reference, paper: Function, weights: Weights, name: str, layer: Any, x: Array, layers: int
+) -> Any:
+    norm = scope(weights, f"{name}_input_norm")
+    x = ref.layer_norm({"bias": 0.0, **norm}, x) if norm else x
+    return paper(weights, name, layer, x, layers)
 
 
 def _plain_lookup(ref: Reference, paper: Function, weights: Weights, tokens: Ids) -> Any:

@@ -26,25 +26,33 @@ def parameters(component: str, config: Config) -> dict[str, Parameter]:
         return {f"{name}.{leaf}": p for leaf, p in parameters(of, config).items()}
 
     def sublayer(name: str, of: str) -> dict[str, Parameter]:
-        return part(name, of) | part(f"{name}_norm", "layer_norm")
+        bare = {key: p for key, p in part(name, of).items() if ".norm." not in key}
+        return bare | part(f"{name}_norm", "layer_norm")
 
     def extra(found: dict[str, Parameter], name: str, value: str) -> dict[str, Parameter]:
         return {key: replace(p, default=False, variant=(name, value)) for key, p in found.items()}
+
+    def wrapping() -> dict[str, Parameter]:
+        return extra(part("norm", "layer_norm"), "wrapping", "residual_and_norm")
 
     match component:
         case "multi_head_attention":
             shapes = {"q": (d, keys), "k": (d, keys), "v": (d, values), "o": (values, d)}
             matrices = {f"w_{role}": Parameter(shape) for role, shape in shapes.items()}
             biases = {f"b_{role}": Parameter(shape[1:]) for role, shape in shapes.items()}
-            return matrices | extra(biases, "attention_bias", "present")
+            return matrices | extra(biases, "attention_bias", "present") | wrapping()
         case "layer_norm":
-            return {"gain": Parameter((d,)), "bias": Parameter((d,), True, ("norm_bias", "absent"))}
+            return {
+                "gain": Parameter((d,), True, ("norm_gain", "absent")),
+                "bias": Parameter((d,), True, ("norm_bias", "absent")),
+            }
         case "feed_forward":
             return {
                 "w_1": Parameter((d, config.d_ff)),
                 "b_1": Parameter((config.d_ff,), True, ("feed_forward_bias", "absent")),
                 "w_2": Parameter((config.d_ff, d)),
                 "b_2": Parameter((d,), True, ("feed_forward_bias", "absent")),
+                **wrapping(),
             }
         case "embedding":
             return {"table": Parameter(table)}
@@ -65,6 +73,9 @@ def parameters(component: str, config: Config) -> dict[str, Parameter]:
                 for index in range(config.layers):
                     found |= part(f"{stack}.{index}", f"{stack}_layer")
                 found |= extra(part(f"{stack}_norm", "layer_norm"), "final_norm", "present")
+                found |= extra(
+                    part(f"{stack}_input_norm", "layer_norm"), "embedding_norm", "present"
+                )
             return found
     return {}
 

@@ -129,7 +129,12 @@ class Adam(Protocol[A]):
 
 
 class Predictor(Protocol[A]):
-    """The model that the suite gives to a search. A search uses either method, but not both."""
+    """The model that the suite gives to a search. A search uses one of its methods."""
+
+    vocab_size: int
+
+    def decode(self, sentence: int, tokens: A, /) -> A:
+        """As a decoder does: (rows, length) ids, from START on, to (rows, length, vocab_size)."""
 
     def logits(self, sentence: int, prefix: Sequence[int], /) -> A:
         """The (vocab_size,) logits after `prefix`, which leaves out START."""

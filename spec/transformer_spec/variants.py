@@ -58,6 +58,21 @@ _ALL = (
         {"by_mask": "the caller's mask", "built_in": "the component itself, always"},
     ),
     _choice(
+        "head_count",
+        "How many heads an attention module has.",
+        {"any": "as many as it is given", "one": "always one, so that W^O may be left out"},
+    ),
+    _choice(
+        "wrapping",
+        "What an attention or feed-forward module includes of the residual connection and norm.",
+        {
+            "absent": "neither; the layer adds both",
+            "residual_and_norm": "both",
+            "norm_only": "the norm, on its input",
+            "residual_only": "the residual connection",
+        },
+    ),
+    _choice(
         "inner_dropout",
         "Dropout inside a sub-layer, such as on attention weights or hidden units.",
         {"absent": "only each sub-layer's output is dropped", "present": "more is dropped"},
@@ -72,8 +87,14 @@ _ALL = (
         "A further norm after a stack.",
         {"absent": "none", "present": "encoder_norm, decoder_norm or both"},
     ),
+    _choice(
+        "embedding_norm",
+        "A further norm before a stack.",
+        {"absent": "none", "present": "encoder_input_norm, decoder_input_norm or both"},
+    ),
     Variant("norm_eps", "The number added to the variance, inside the root.", 1e-6),
     _choice("norm_bias", "The norm's bias.", {"present": "gain and bias", "absent": "gain alone"}),
+    _choice("norm_gain", "The norm's gain.", {"present": "learned", "absent": "fixed at 1"}),
     _choice(
         "activation",
         "The feed-forward nonlinearity.",
@@ -95,6 +116,7 @@ _ALL = (
         {
             "lookup": "on the embeddings",
             "positions": "in the position module, before its table is added",
+            "caller": "by the code that calls the embedding module",
             "logits": "nowhere at the input; the logits are divided by it",
             "absent": "nowhere; only beside learned positions, which find their own scale",
         },
@@ -105,6 +127,11 @@ _ALL = (
         {"tied": "one matrix", "untied": "source_embedding.table or output.table is separate"},
     ),
     _choice("output_bias", "A bias on the logits.", {"absent": "none", "present": "output.bias"}),
+    _choice(
+        "output_form",
+        "What a model returns.",
+        {"logits": "the logits", "log_probabilities": "their log-softmax"},
+    ),
     _choice(
         "positions",
         "The table of positions.",

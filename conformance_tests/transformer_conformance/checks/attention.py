@@ -9,7 +9,7 @@ import numpy as np
 
 from transformer_conformance.candidate import Candidate
 from transformer_conformance.cases import Case
-from transformer_conformance.checks import dropout, general, masking, needs, softmax
+from transformer_conformance.checks import dropout, general, masking, needs, softmax, wrapping
 from transformer_conformance.checks.masking import MASKED, UNMASKED
 from transformer_conformance.component import Check, Component, Regime, Search, call_block
 from transformer_conformance.draw import DISTINCT
@@ -21,7 +21,7 @@ from transformer_conformance.masks import (
     real_queries,
     sight,
 )
-from transformer_conformance.strategies import draw_config, draw_weights
+from transformer_conformance.strategies import draw_config, draw_scale, draw_weights
 from transformer_conformance.trial import Trial
 from transformer_reference.substitution import Reference
 from transformer_spec import Block
@@ -88,9 +88,12 @@ def _weights_are_a_distribution(trial: Trial) -> None:
 def _draw_multi_head(trial: Trial) -> Case:
     masks, batch = Masking.draw(trial), trial.draw.size("batch", 3)
     (rows, columns), queries, keys = _lengths(trial, masks)
-    config, size = draw_config(trial, length=max(queries, keys)), _size(trial)
+    config = draw_config(trial, length=max(queries, keys), least_width=wrapping.least_width(trial))
+    scale = draw_scale(trial)
+    size = scale * _size(trial)
     arguments = {"query": size * trial.normal(batch, queries, config.d_model)}
-    if rows != columns:
+    # A norm of its own reaches the query alone, so the keys cannot stand for the same array.
+    if rows != columns or wrapping.has_norm(trial.choices):
         for name in ("key", "value")[: trial.candidate.interface.arity - 1]:
             arguments[name] = size * trial.normal(batch, keys, config.d_model)
     keywords, axes = masks.fill(trial, (batch, queries, keys), ("batch", rows, columns))
@@ -101,16 +104,20 @@ def _draw_multi_head(trial: Trial) -> Case:
         axes["query"],
         keywords,
         config,
-        draw_weights(trial, config),
+        draw_weights(trial, config, scale),
         real_queries=real_queries(axes),
     )
 
 
 def _multi_head(ref: Reference, case: Case, choices: Choices) -> Any:
-    key = case.arguments.get("key", case["query"])
-    value, mask = case.arguments.get("value", key), effective_mask(ref, case, choices)
-    heads = case.config.heads
-    return ref.multi_head_attention(case.weights, case["query"], key, value, mask, heads=heads)
+    mask, heads = effective_mask(ref, case, choices), case.config.heads
+
+    def attend(query: Any) -> Any:
+        key = case.arguments.get("key", query)
+        value = case.arguments.get("value", key)
+        return ref.multi_head_attention(case.weights, query, key, value, mask, heads=heads)
+
+    return wrapping.wrapped(ref, case, choices, case["query"], attend)
 
 
 def _draw_causal_mask(trial: Trial) -> Case:
@@ -146,14 +153,12 @@ def _rectangular(candidate: Candidate, choices: Choices) -> str | None:
     return None if candidate.interface.arity > 1 else "it is always square"
 
 
-_SEARCHES = [
-    Search(["causality"], [{**UNMASKED, **_SELF}]),
-    Search(
-        ["causal_alignment"],
-        [{**masking.FUTURE, **masking.BY_FLAGS, **_CROSS, "queries": [2], "keys": [4]}],
-        [needs.takes("causal"), needs.no_built_in_causality, _rectangular],
-    ),
-]
+_PLAIN_SELF: Regime = {**UNMASKED, **_SELF}
+_ALIGNMENT = Search(
+    ["causal_alignment"],
+    [{**masking.FUTURE, **masking.BY_FLAGS, **_CROSS, "queries": [2], "keys": [4]}],
+    [needs.takes("causal"), needs.no_built_in_causality, _rectangular],
+)
 _VALUES = (UNMASKED, MASKED, softmax.VARIED, {**softmax.LONG, **_CROSS}, general.STRIDED)
 _EVEN_HEADS: Regime = {**_SELF, "heads": [2, 4]}
 """Fast paths are choosy about their sizes."""
@@ -172,7 +177,7 @@ COMPONENTS = [
         formula=_attention,
         parts=("softmax", "causal_mask"),
         sight=sight,
-        searches=_SEARCHES,
+        searches=[Search(["causality"], [_PLAIN_SELF]), _ALIGNMENT],
         checks=[
             *general.CALLS,
             general.formula("ATT-1", *_VALUES, {**softmax.LONG, **_SELF, "d_k": [16, 32, 64]}),
@@ -184,11 +189,11 @@ COMPONENTS = [
         name="multi_head_attention",
         draw=_draw_multi_head,
         formula=_multi_head,
-        parts=("softmax", "causal_mask", "attention"),
+        parts=("softmax", "causal_mask", "attention", "layer_norm"),
         fields=("d_model", "heads"),
         fewest_arguments=1,
         sight=sight,
-        searches=_SEARCHES,
+        searches=[*wrapping.searches("causality", _PLAIN_SELF), _ALIGNMENT],
         observe=dropout.observe_randomness,
         checks=[
             general.PARAMETERS,

@@ -23,7 +23,7 @@ from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
 from transformer_conformance.strategies import STATES, draw_weights
 from transformer_conformance.trial import Trial
 from transformer_reference.substitution import Function, Reference
-from transformer_spec import END, UNKNOWN, Config
+from transformer_spec import END, START, UNKNOWN, Config
 from transformer_spec.variants import Choices
 
 _SIGMAS = 6
@@ -109,11 +109,20 @@ def _one_token(trial: Trial) -> Case:
     return trial.case().changed(ids)
 
 
+def two_logits(case: Case) -> Array:
+    """An upstream gradient under which a tied table's other rows learn only from their lookups.
+
+    It sums to zero, so that this holds behind a log-softmax too.
+    """
+    rows: Array = np.eye(case.config.vocab_size)
+    difference: Array = rows[UNKNOWN] - rows[START]
+    return difference
+
+
 def _train(trial: Trial, case: Case) -> tuple[Array, Mapping[str, Array]]:
     upstream = trial.upstream(case)
     if "vocab_size" in case.output_axes:
-        # One logit alone, so that a tied table's other rows get gradient only from their lookups.
-        upstream = upstream * (np.arange(case.config.vocab_size) == UNKNOWN)
+        upstream = upstream[..., :1] * two_logits(case)
     return trial.instance(case).gradients(case, upstream, TRAINING)
 
 
@@ -147,6 +156,10 @@ def _every_site_drops(trial: Trial) -> None:
     for _ in range(_CALLS):
         trial.run(case, EVALUATION)  # It must not switch dropout off for good.
         for site, kept in _kept(case, _train(trial, case)[1]).items():
+            if site.startswith("the embedded") and needs.no_input_norm(
+                trial.candidate, trial.choices
+            ):
+                continue
             if kept.any():  # Else inner dropout cut off the whole sub-layer.
                 seen[site].append(~kept)
     if not seen:
@@ -217,11 +230,20 @@ def observe_inner_dropout(make_trial: Callable[[Regime], Trial]) -> Choices:
 _IN_TRAINING = (needs.dropout, needs.gradients)
 _LARGE: Regime = {"batch": [8], "length": [32], "d_model": [128]}
 
-OFF_IN_EVALUATION = Check("DRP-1", _off_in_evaluation, [_ACTIVE], [needs.dropout], effort=0.5)
+OFF_IN_EVALUATION = Check(
+    "DRP-1", _off_in_evaluation, [_ACTIVE], [needs.dropout], weight_free=True, effort=0.5
+)
 IN_LAYERS = (
     OFF_IN_EVALUATION,
     Check("DRP-4", _every_site_drops, [_ONE_TOKEN], _IN_TRAINING, effort=0.25),
-    Check("DRP-5", _placed_and_scaled, [_ONE_TOKEN], _IN_TRAINING, after_formula=True, effort=0.25),
+    Check(
+        "DRP-5",
+        _placed_and_scaled,
+        [_ONE_TOKEN],
+        [*_IN_TRAINING, needs.no_input_norm],
+        after_formula=True,
+        effort=0.25,
+    ),
 )
 
 COMPONENTS = [

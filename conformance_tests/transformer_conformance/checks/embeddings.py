@@ -10,7 +10,7 @@ from transformer_conformance.draw import DISTINCT
 from transformer_conformance.findings import Raised
 from transformer_conformance.strategies import STATES, draw_config, draw_states, draw_weights
 from transformer_conformance.trial import Trial
-from transformer_spec import PAD
+from transformer_spec import END
 from transformer_spec.variants import Choices
 
 POSITION_VARIANTS = ("positions", "position_offset", "embedding_gain")
@@ -21,8 +21,8 @@ _LONG: Regime = {"batch": [1, 2], "length": [129, 257, 1025]}
 def _draw_embedding(trial: Trial) -> Case:
     batch, length = trial.draw.size("batch", 3), trial.draw.size("length", 5)
     config = draw_config(trial, vocab_size=trial.draw.size("vocab_size", 12, 6))
-    # PAD's row is often frozen at zero, which no real position can notice.
-    tokens = trial.rng.integers(PAD + 1, config.vocab_size, (batch, length))
+    # One reserved id's row is often frozen as padding, and which one is a convention.
+    tokens = trial.rng.integers(END + 1, config.vocab_size, (batch, length))
     axes = {"tokens": STATES[:2]}
     return Case({"tokens": tokens}, axes, STATES, {}, config, draw_weights(trial, config))
 
@@ -40,7 +40,8 @@ def _odd_width(trial: Trial) -> None:
 
 
 def gain_is_legitimate(choices: Choices) -> bool:
-    return choices["embedding_gain"] != "absent" or choices.get("positions") == "learned"
+    gain = choices["embedding_gain"]
+    return gain != "caller" and (gain != "absent" or choices.get("positions") == "learned")
 
 
 def _needs_no_other_part(choices: Choices) -> bool:

@@ -25,7 +25,7 @@ def _shape(trial: Trial) -> None:
 def _dtype(trial: Trial) -> None:
     case = trial.case()
     native, instance = trial.call(case), trial.instance(case)
-    instance.read(native, trial.oracle.output(case).shape)
+    instance.read(native, trial.shape(case))
     if (found := instance.library.dtype_name(native)) != trial.dtype.name:
         raise Violation(f"returns {found} when run in {trial.dtype.name}")
 
@@ -61,7 +61,11 @@ def _parameters_learn(trial: Trial) -> None:
     upstream = trial.upstream(case)
     _, got = trial.instance(case).gradients(case, upstream)
     unreached = [name for name in case.weights if not got[name].any()]
-    if unreached:
+    if trial.candidate.unmatched:
+        # Only a vector's gradient can be rightly zero here.
+        if dead := [name for name in unreached if got[name].size > case.config.d_model]:
+            raise Violation(f"no gradient reaches {', '.join(dead[:4])}")
+    elif unreached:
         # Some gradients are rightly zero: that of b_k always, and that of w_q with a single key.
         budget = trial.oracle.gradient_budget(case, upstream, trial.dtype)
         dead = [
@@ -75,10 +79,15 @@ def _paths_agree(trial: Trial) -> None:
     case = trial.case()
     first, *others = trial.paths()
     usual, candidate = trial.run(case, first), trial.candidate
+    if not trial.is_repeatable(first) and trial.is_random(case, first):
+        raise Violation("two calls on the same input differ in evaluation mode")
     if candidate.has_modes and "dropout" in candidate.fields and TRAINING not in others:
         trial.require_repeatable()
         if trial.is_random(case, TRAINING):
-            raise Violation("output is random in training mode, with a dropout rate of 0")
+            raise Violation(
+                "output is random in training mode, with a dropout rate of 0",
+                excuse="inner dropout may have a rate of its own; DRP-4 judges the paper's places",
+            )
     if not others:
         raise Uninformative("it has one code path")
     for path in others:
@@ -107,6 +116,8 @@ def _equivariant(trial: Trial) -> None:
 
 
 def _parameters(trial: Trial) -> None:
+    if trial.candidate.flaw:
+        raise Violation(trial.candidate.flaw)
     try:
         config = trial.case().config
     except WrongParameters as error:
@@ -146,24 +157,27 @@ def gradients(*regimes: Regime, effort: float = 0.5) -> Check:
 
 
 def paths(*regimes: Regime, effort: float = 1) -> Check:
-    return Check("GEN-5", _paths_agree, (ANY, *regimes), dtypes="every", effort=effort)
+    return Check(
+        "GEN-5", _paths_agree, (ANY, *regimes), dtypes="every", weight_free=True, effort=effort
+    )
 
 
 _BOTH: Sequence[Regime] = (ANY, DISTINCT)
 _BATCHES: Sequence[Regime] = ({"batch": [2, 3]}, {**DISTINCT, "padding": ["right"]})
 _UNORDERED: Sequence[Regime] = [{**regime, "pattern": ["full", "random"]} for regime in _BOTH]
 
-SHAPE = Check("GEN-1", _shape, _BOTH)
+SHAPE = Check("GEN-1", _shape, _BOTH, weight_free=True)
 DTYPE = Check("GEN-2", _dtype, dtypes="claimed", effort=0.25)
-UNTOUCHED = Check("GEN-3", _inputs_untouched, _BOTH, effort=0.5)
-BATCH = Check("GEN-6", _batch_independent, _BATCHES)
-PARAMETERS = Check("GEN-7", _parameters, _BOTH, effort=0.5)
+UNTOUCHED = Check("GEN-3", _inputs_untouched, _BOTH, weight_free=True, effort=0.5)
+BATCH = Check("GEN-6", _batch_independent, _BATCHES, weight_free=True)
+PARAMETERS = Check("GEN-7", _parameters, _BOTH, weight_free=True, effort=0.5)
 LEARNS = Check(
     "GEN-8",
     _parameters_learn,
     [{**DISTINCT, **WIDE, "padding": [where]} for where in ("none", "right")],
     [needs.gradients],
     after_formula=True,
+    weight_free=True,
     effort=0.25,
 )
 EQUIVARIANT = Check("GEN-9", _equivariant, _UNORDERED, [needs.no_built_in_causality])

@@ -1,14 +1,16 @@
 """The norm, the feed-forward network and the two layers."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from transformer_conformance.candidate import Candidate
 from transformer_conformance.cases import Case
-from transformer_conformance.checks import dropout, general, masking
+from transformer_conformance.checks import dropout, general, masking, wrapping
 from transformer_conformance.checks.general import STRIDED, WIDE
 from transformer_conformance.checks.masking import MASKED, UNMASKED
+from transformer_conformance.checks.wrapping import NORM_PROBES, TINY
 from transformer_conformance.component import Check, Component, Regime, Search
 from transformer_conformance.draw import DISTINCT
 from transformer_conformance.findings import Violation
@@ -31,9 +33,7 @@ from transformer_conformance.trial import Trial
 from transformer_reference.substitution import Reference
 from transformer_spec.variants import Choices
 
-TINY: Regime = {**UNMASKED, **WIDE, "scale": ["tiny"]}
 LAYER_VARIANTS = ("norm_placement", "activation", "norm_eps")
-LAYER_PROBES = ({**UNMASKED, **WIDE}, TINY, {**TINY, "scale": ["minute"]})
 LAYER_PARTS = (
     "softmax",
     "causal_mask",
@@ -48,7 +48,7 @@ LEAST_WIDTH = 4
 
 def _draw_norm(trial: Trial) -> Case:
     case = draw_states(trial, least_width=2)  # One feature has nothing to normalise.
-    x = draw_scale(trial) * case["x"]
+    x = case["x"]
     match trial.draw.directed("rows", "ordinary"):
         case "tiny":
             x = x / 1000
@@ -69,6 +69,14 @@ def _ignores_the_mean(trial: Trial) -> None:
     trial.require_law(
         case, got, trial.run(centred), "adding a constant to a row changes its output"
     )
+
+
+def _draw_feed_forward(trial: Trial) -> Case:
+    return draw_states(trial, least_width=wrapping.least_width(trial))
+
+
+def _feed_forward(ref: Reference, case: Case, choices: Choices) -> Any:
+    return wrapping.wrapped(ref, case, choices, case["x"], partial(ref.feed_forward, case.weights))
 
 
 def _draw_layer(trial: Trial) -> Case:
@@ -115,7 +123,7 @@ def _layer(name: str, requirement: str, **own: Any) -> Component:
         draw=_draw_layer,
         fields=("d_model", "heads"),
         sight=sight,
-        searches=[Search([*LAYER_VARIANTS, "causality"], LAYER_PROBES)],
+        searches=[Search([*LAYER_VARIANTS, "causality"], NORM_PROBES)],
         observe=dropout.observe_inner_dropout,
         checks=[
             general.PARAMETERS,
@@ -143,7 +151,7 @@ COMPONENTS = [
         draw=_draw_norm,
         formula=lambda ref, case, choices: ref.layer_norm(case.weights, case["x"]),
         fields=("d_model",),
-        searches=[Search(["norm_eps"], LAYER_PROBES)],
+        searches=[Search(["norm_eps"], NORM_PROBES)],
         checks=[
             *_POSITION_WISE,
             general.formula("NRM-1", DISTINCT, _SMALL_ROWS, _BROAD, STRIDED),
@@ -165,10 +173,11 @@ COMPONENTS = [
     ),
     Component(
         name="feed_forward",
-        draw=draw_states,
-        formula=lambda ref, case, choices: ref.feed_forward(case.weights, case["x"]),
+        draw=_draw_feed_forward,
+        formula=_feed_forward,
+        parts=("layer_norm",),
         fields=("d_model",),
-        searches=[Search(["activation"], [{**DISTINCT, **WIDE}])],
+        searches=wrapping.searches("activation", {**DISTINCT, **WIDE}),
         observe=dropout.observe_randomness,
         checks=[
             *_POSITION_WISE,

@@ -173,11 +173,16 @@ CONTENTS = Check(
     partial(_unseen, "a masked position", slice(None)),
     [PADDED, {**DISTINCT, "pattern": ["random"], **BY_MASK}],
     [needs.MASKS],
+    weight_free=True,
 )
-PADDING = Check("MSK-3", _padding_is_inert, [_RIGHT], [needs.MASKS], effort=2)
-CAUSAL = Check("MSK-4", unseen_future, _FUTURES, [needs.causality])
+PADDING = Check("MSK-3", _padding_is_inert, [_RIGHT], [needs.MASKS], weight_free=True, effort=2)
+CAUSAL = Check("MSK-4", unseen_future, _FUTURES, [needs.causality], weight_free=True)
 CAUSAL_GRADIENT = Check(
-    "MSK-5", _future_gets_no_gradient, _FUTURES, [needs.causality, needs.gradients]
+    "MSK-5",
+    _future_gets_no_gradient,
+    _FUTURES,
+    [needs.causality, needs.gradients],
+    weight_free=True,
 )
 FLOAT_MASK = Check(
     "MSK-6", matches_reference, [BIASED], [needs.takes("float_mask")], after_formula=True

@@ -12,12 +12,11 @@ from transformer_conformance.checks import dropout, general, masking, needs
 from transformer_conformance.checks.embeddings import POSITION_VARIANTS, gain_is_legitimate
 from transformer_conformance.checks.layers import (
     LAYER_PARTS,
-    LAYER_PROBES,
     LAYER_VARIANTS,
     LEAST_WIDTH,
-    TINY,
 )
 from transformer_conformance.checks.training import LOSS_VARIANTS
+from transformer_conformance.checks.wrapping import NORM_PROBES, TINY
 from transformer_conformance.component import Check, Component, Need, Regime, Search, call_block
 from transformer_conformance.draw import DISTINCT
 from transformer_conformance.dtypes import Array
@@ -135,6 +134,8 @@ def _pads_are_unseen(trial: Trial) -> None:
     table = case.weights[name].copy()
     table[PAD] = trial.normal(table.shape[1])
     before, after = trial.run(case), trial.run(case.changed({name: table}))
+    if trial.choices.get("output_form") == "log_probabilities":
+        after += (before - after)[..., UNKNOWN, None]
     if "vocab_size" in case.output_axes:
         after[..., PAD] = before[..., PAD]  # A tied table also gives the logit of PAD.
     trial.require_law(case, after, before, "the embedding of PAD changes the output")
@@ -148,7 +149,7 @@ def _future_gets_no_gradient(trial: Trial) -> None:
     changes = {"decoder_input": own[None], "source": np.full((1, 2), END + 1)}
     case, query = case.changed(changes), trial.rng.integers(length - 1)
     upstream = np.zeros((1, length, case.config.vocab_size))
-    upstream[0, : query + 1, UNKNOWN] = 1
+    upstream[0, : query + 1] = dropout.two_logits(case)
     _, gradients = trial.instance(case).gradients(case, upstream)
     future = np.isin(np.arange(case.config.vocab_size), own[query + 1 :])[:, None]
     masking.require_no_gradient(trial, "decoder_input", gradients["embedding.table"], future)
@@ -182,7 +183,7 @@ COMPONENTS = [
         searches=[
             Search(
                 [*LAYER_VARIANTS, *POSITION_VARIANTS],
-                [{**p, "layers": [1]} for p in LAYER_PROBES],
+                [{**p, "layers": [1]} for p in NORM_PROBES],
                 admits=gain_is_legitimate,
             ),
             Search(LOSS_VARIANTS, [{**_LOSS, "padding": ["none"]}], [_has_loss, _DECODER]),
@@ -219,7 +220,7 @@ COMPONENTS = [
                 telling=[{**_LOSS, "padding": ["right"]}],
             ),
             replace(masking.PADDING, needs=(), effort=1),
-            Check("MSK-4", masking.unseen_future, [_SEVERAL, _GAPS], [_DECODER]),
+            Check("MSK-4", masking.unseen_future, [_SEVERAL, _GAPS], [_DECODER], weight_free=True),
             Check(
                 "MSK-5",
                 _future_gets_no_gradient,

@@ -31,3 +31,8 @@ def dropout(candidate: Candidate, choices: Choices) -> str | None:
     if "dropout" not in candidate.fields:
         return "takes no dropout"
     return None if candidate.has_modes else "has no training mode"
+
+
+def no_input_norm(candidate: Candidate, choices: Choices) -> str | None:
+    hidden = choices.get("embedding_norm") == "present"
+    return "a norm may hide what is dropped from the embeddings" if hidden else None

@@ -106,7 +106,7 @@ COMPONENTS = [
         name="label_smoothed_loss",
         draw=_draw_loss,
         formula=_loss,
-        searches=[Search(LOSS_VARIANTS, [{**DISTINCT, "smoothing": [0.3]}])],
+        searches=[Search(LOSS_VARIANTS, [{**DISTINCT, "smoothing": [eps]} for eps in (0.3, 0.1)])],
         checks=[
             general.SHAPE,
             general.UNTOUCHED,

@@ -1,6 +1,6 @@
 """What the suite needs from an array library."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -8,6 +8,9 @@ from transformer_conformance.dtypes import Array, DType
 
 
 class Library(Protocol):
+    name: str
+    namespace: Any
+    """The module that has `concatenate`, `log` and the like."""
     device: str
     dtypes: tuple[str, ...]
     """Those tried by default. Code in this library is taken to claim the first."""
@@ -27,6 +30,9 @@ class Library(Protocol):
     def is_trainable(self, parameter: Any) -> bool:
         """Whether the library marks it as one that an optimiser would change."""
 
+    def freeze(self, parameter: Any) -> None:
+        """Mark it as one that no optimiser would change."""
+
     def load(self, module: Any, values: Mapping[str, Array], dtype: DType) -> None:
         """Cast the module, and overwrite the named parameters."""
 
@@ -45,3 +51,20 @@ class Library(Protocol):
 
     def seeded(self, seed: int) -> AbstractContextManager[Any]:
         """Seed the library's global generator, and restore it afterwards."""
+
+    def is_array(self, value: Any) -> bool: ...
+
+    def rearranged(self, native: Any, first: int, second: int) -> Any:
+        """A contiguous copy with two axes swapped."""
+
+    def overwrite(self, native: Any, values: Any) -> None:
+        """In place, and unseen by the backward pass."""
+
+    def holder(self, values: Mapping[str, Array]) -> Any:
+        """A module that holds these parameters, and gives each when indexed by its name."""
+
+    def constructing(self) -> AbstractContextManager[Any]:
+        """Where the library can, memory that is left uninitialised holds NaN."""
+
+    def uses(self, module: Any, call: Callable[[], object]) -> list[str]:
+        """The names of the module's parameters, each time that `call` computes with one."""

@@ -1,7 +1,8 @@
 """NumPy code. A module is any nest of objects, dictionaries and lists that holds arrays."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,8 @@ _Slot = tuple[str, Any, Any]
 
 
 class NumPyLibrary:
+    name = "numpy"
+    namespace: Any = np
     device = "cpu"
     dtypes: tuple[str, ...] = ("float64", "float32")
     differentiable = False
@@ -40,6 +43,9 @@ class NumPyLibrary:
 
     def is_trainable(self, parameter: Any) -> bool:
         return False
+
+    def freeze(self, parameter: Any) -> None:
+        pass
 
     def load(self, module: Any, values: Mapping[str, Array], dtype: DType) -> None:
         slots = [(name, holder, key, holder[key]) for name, holder, key in _real_arrays(module)]
@@ -74,6 +80,64 @@ class NumPyLibrary:
             yield
         finally:
             np.random.set_state(state)
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def rearranged(self, native: Any, first: int, second: int) -> Any:
+        return native.swapaxes(first, second).copy()
+
+    def overwrite(self, native: Any, values: Any) -> None:
+        native[...] = values
+
+    def holder(self, values: Mapping[str, Array]) -> Any:
+        return dict(values)
+
+    def constructing(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def uses(self, module: Any, call: Callable[[], object]) -> list[str]:
+        slots = [(name, holder, key, holder[key]) for name, holder, key in _real_arrays(module)]
+        used: list[str] = []
+        first_name = {id(array): name for name, *_, array in reversed(slots)}
+        for _, holder, key, array in slots:
+            holder[key] = array.view(_Recorded)
+            holder[key].record = partial(used.append, first_name[id(array)])
+        try:
+            call()
+        finally:
+            for _, holder, key, array in slots:
+                holder[key] = array
+        return used
+
+
+class _Recorded(np.ndarray[Any, Any]):
+    """Calls `record` when it is computed with. What is computed from it records nothing."""
+
+    record: Callable[[], None] | None = None
+
+    @property
+    def __array_priority__(self) -> float:  # type: ignore[override]
+        return 2.0 if self.record else 1.0
+
+    def __array_finalize__(self, source: Any) -> None:
+        _plain(source)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+        return getattr(ufunc, method)(
+            *_plain(inputs), **{n: _plain(v) for n, v in keywords.items()}
+        )
+
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        return function(*_plain(args), **{n: _plain(v) for n, v in keywords.items()})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return type(value)(map(_plain, value))
+    if isinstance(value, _Recorded) and value.record:
+        value.record()
+    return value.view(np.ndarray) if isinstance(value, _Recorded) else value
 
 
 def _real_arrays(module: Any) -> Iterator[_Slot]:

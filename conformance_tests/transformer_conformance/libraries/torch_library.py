@@ -1,12 +1,13 @@
 """PyTorch code. A module is an `nn.Module`, or None."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.findings import Unverifiable
@@ -14,6 +15,8 @@ from transformer_spec.errors import require_device
 
 
 class TorchLibrary:
+    name = "torch"
+    namespace: Any = torch
     dtypes: tuple[str, ...] = ("float32", "float64", "bfloat16", "float16")
     differentiable = True
 
@@ -45,6 +48,9 @@ class TorchLibrary:
 
     def is_trainable(self, parameter: Any) -> bool:
         return bool(parameter.requires_grad)
+
+    def freeze(self, parameter: Any) -> None:
+        parameter.requires_grad_(False)
 
     def load(self, module: Any, values: Mapping[str, Array], dtype: DType) -> None:
         if module is None:
@@ -90,3 +96,52 @@ class TorchLibrary:
                 with torch.cuda.device(gpu):
                     torch.cuda.manual_seed(seed)
             yield
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def rearranged(self, native: Any, first: int, second: int) -> Any:
+        return native.swapaxes(first, second).clone(memory_format=torch.contiguous_format)
+
+    def overwrite(self, native: Any, values: Any) -> None:
+        native.data.copy_(values.detach())
+
+    def holder(self, values: Mapping[str, Array]) -> Any:
+        return nn.ParameterDict(
+            {name: nn.Parameter(torch.from_numpy(x).float()) for name, x in values.items()}
+        )
+
+    @contextmanager
+    def constructing(self) -> Iterator[None]:
+        # The public switch also imports the compiler, which takes seconds.
+        was = torch.are_deterministic_algorithms_enabled()
+        warned = torch.is_deterministic_algorithms_warn_only_enabled()
+        torch._C._set_deterministic_algorithms(True, warn_only=True)
+        try:
+            yield
+        finally:
+            torch._C._set_deterministic_algorithms(was, warn_only=warned)
+
+    def uses(self, module: Any, call: Callable[[], object]) -> list[str]:
+        with _Recorder({id(p): name for name, p in self.parameters(module).items()}) as recorder:
+            call()
+        return recorder.used
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, names: Mapping[int, str]) -> None:
+        super().__init__()
+        self._names, self.used = names, list[str]()
+
+    def __enter__(self) -> "_Recorder":
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        first = result[0] if isinstance(result, tuple | list) and result else result
+        if isinstance(first, torch.Tensor):  # Asking for a shape or a dtype is no use of it.
+            given = [*args, *(kwargs or {}).values()]
+            flat = [x for g in given for x in (g if isinstance(g, tuple | list) else [g])]
+            self.used += [self._names[id(x)] for x in flat if id(x) in self._names]
+        return result

@@ -1,0 +1,258 @@
+"""Attention, multi-head attention and the two layers."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from transformer_conformance.binding import hints
+from transformer_conformance.binding.attempts import (
+    Attempt,
+    Binding,
+    Failures,
+    NoComponent,
+    as_block,
+    attempts,
+    best,
+    entry_for,
+    tentative,
+    with_signature,
+)
+from transformer_conformance.binding.bench import LENGTH, Bench
+from transformer_conformance.binding.call import SEQUENCES, Call, MaskUse
+from transformer_conformance.binding.grouping import Mismatch
+from transformer_conformance.binding.mask_forms import ADDED, MaskForm
+from transformer_conformance.binding.mask_search import (
+    WORKS,
+    WORKS_IF_SHARED,
+    Found,
+    find_form,
+    sample_mask,
+)
+from transformer_conformance.binding.pins import mask_advice
+from transformer_conformance.binding.recipe import PROBE, Built, Subject
+from transformer_conformance.binding.slots import pattern
+from transformer_conformance.binding.weights import Arrangements, groups_of
+from transformer_conformance.binding.wrapping import wrapping
+from transformer_conformance.discovery.kinds import words
+from transformer_conformance.dtypes import Array
+from transformer_reference.attention import attention
+from transformer_spec.variants import Choice
+
+_BY_PATTERN = {"A": "multi_head_attention", "AF": "encoder_layer", "AAF": "decoder_layer"}
+
+
+@dataclass
+class Masks:
+    """The features of the spec's protocol that a call has, and the arguments that carry them."""
+
+    call: Call
+    carriers: dict[str, str] = field(default_factory=dict)
+    flags: list[str] = field(default_factory=list)
+    doubt: str = ""
+
+
+def bind_attending(subject: Subject, known: Arrangements) -> Binding:
+    def inputs(built: Built) -> str:
+        weighted = subject.library.parameters(built.module) and subject.pin.component != "attention"
+        return "states" if weighted else "heads"
+
+    failures = Failures(subject)
+    found = attempts(failures, inputs, sequences=3)
+    return best(
+        failures,
+        (_weighted(a, b, known) if a.inputs == "states" else _plain(a, b) for a, b in found),
+    )
+
+
+def _plain(attempt: Attempt, bench: Bench) -> Binding:
+    if not all(map(attempt.call.takes, SEQUENCES)):
+        raise NoComponent("has no weights, and takes no separate queries, keys and values")
+    masks = _masks(attempt.subject, bench, attempt.call)
+
+    def call(query: Any, *arrays: Any, **features: Any) -> Any:
+        config = replace(
+            PROBE, heads=1, d_model=query.shape[-1], max_length=arrays[0].shape[-2] + 1
+        )
+        return _calling(masks, SEQUENCES)(attempt.build(config))(query, *arrays, **features)
+
+    make = with_signature(call, SEQUENCES, [*masks.carriers, *masks.flags])
+    entry = entry_for(
+        attempt.recipe,
+        "attention",
+        make,
+        str(masks.call),
+        settled=_causality(attempt.subject, masks),
+        tentative=tentative(attempt),
+        doubt=masks.doubt,
+    )
+    # A scale that the caller supplies is ours to get right.
+    roles = map(str, (*attempt.recipe.arguments.values(), *attempt.call.roles.values()))
+    output, x = bench.run(masks.call), bench.arrays["query"]
+    supplied = any(re.search(r"root_d_k|value=\d", role) for role in roles)
+    wrong = supplied and (output is None or not np.allclose(output, attention(x, x, x), atol=1e-3))
+    return Binding(entry, attempt.recipe, wrong, _encodings(masks))
+
+
+def _weighted(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
+    subject, component = attempt.subject, _component(attempt, bench)
+    bench.cross = component == "decoder_layer"
+    masks = _masks(subject, bench, attempt.call)
+    attempt = replace(attempt, call=masks.call)
+    taken = tuple(role for role in SEQUENCES if attempt.call.takes(role))
+    arrays = {"encoder_layer": taken[:1], "decoder_layer": SEQUENCES[:2]}.get(component, taken)
+    settled = _causality(subject, masks)
+    if component == "multi_head_attention":
+        settled |= wrapping(bench, attempt.call)
+    calling = _calling(masks, arrays)
+    binding = as_block(
+        attempt, bench, component, calling, known, settled=settled, doubt=masks.doubt
+    )
+    entry = binding.entry
+    if (entry.unmatched or entry.flaw) and bench.is_causal(attempt.call):
+        entry = replace(entry, settled={**entry.settled, "causality": "built_in"})
+    # With its two sequences the wrong way round, the output has the length of the other.
+    crosses = (
+        len(arrays) == 1 or bench.run(attempt.call, {"key": bench.draw(LENGTH + 1)}) is not None
+    )
+    return Binding(entry, binding.recipe, binding.blemishes + 2 * (not crosses), _encodings(masks))
+
+
+def _component(attempt: Attempt, bench: Bench) -> str:
+    subject, found = attempt.subject, ""
+    if subject.pin.component:
+        return subject.pin.component
+    with suppress(Mismatch):
+        found = pattern(groups_of(bench, attempt.call))
+    if found in _BY_PATTERN and (found != "AAF" or attempt.call.takes("key")):
+        if "layers" not in attempt.recipe.taken or not _is_stack(attempt):
+            return _BY_PATTERN[found]
+    name = words(subject.definition.name)
+    if _is_stack(attempt) or not re.search(r"att|mh|msa|head|layer|block", name):
+        raise NoComponent("a stack, checked through its layers and its model")
+    if re.search(r"att|mh|msa|head", name) and "F" not in found:
+        return "multi_head_attention"
+    return "decoder_layer" if "decoder" in name and attempt.call.takes("key") else "encoder_layer"
+
+
+def _is_stack(attempt: Attempt) -> bool:
+    """Whether it has more parameters when asked for more layers."""
+    if "layers" not in attempt.recipe.taken:
+        return False
+    modules = (attempt.build(replace(PROBE, layers=layers)).module for layers in (1, 2))
+    one, two = (len(attempt.subject.library.parameters(module)) for module in modules)
+    return one != two or not re.search(r"layer|block|att", words(attempt.subject.definition.name))
+
+
+def _causality(subject: Subject, masks: Masks) -> dict[str, Choice]:
+    """A name that promises causality, with no way to ask for it, has to keep its promise."""
+    promised = re.search(r"causal|masked self", words(subject.definition.name))
+    askable = "mask" in masks.carriers or "causal" in masks.flags
+    return {"causality": "built_in"} if promised and not askable else {}
+
+
+def _masks(subject: Subject, bench: Bench, call: Call) -> Masks:
+    masks, faulty = Masks(call), []
+    for name in sorted(call.masks, key=lambda name: not hints.matches(hints.PADDING, name)):
+        found = _forms(subject, bench, masks.call, name)
+        if found[-1] and found[-1].grade >= WORKS_IF_SHARED:
+            _adopt(masks, bench, name, found[-1].call.masks[name])
+        else:
+            faulty.append((name, found[0]))
+    for name, first in faulty:
+        served = {masks.call.masks[carrier].hides for carrier in masks.carriers.values()}
+        if first and first.call.masks[name].hides not in served:
+            _adopt(masks, bench, name, first.call.masks[name])
+        elif len(served) < 1 + bench.cross:
+            line = mask_advice(subject.definition.name, name)
+            masks.doubt = f"no form of {name} goes through, so it was left out; {line}"
+    if (name := masks.carriers.get("mask", "")) and _takes_biases(bench, masks.call, name):
+        masks.carriers["float_mask"] = name
+    given = {
+        n: sample_mask(use.form)
+        for n, use in masks.call.masks.items()
+        if use.form and n == masks.carriers.get("key_mask")
+    }
+    for flag in ("causal", "need_weights"):
+        if masks.call.takes(flag) and bench.run(masks.call, {}, given, {flag: True}) is not None:
+            masks.flags.append(flag)
+    return masks
+
+
+def _forms(subject: Subject, bench: Bench, call: Call, name: str) -> list[Found | None]:
+    """For each sequence that it may hide, the likelier first, until one works."""
+    of_source = hints.matches(hints.CROSS, name) or (
+        hints.matches(hints.SOURCE, name) and not hints.matches(hints.TARGET, name)
+    )
+    sequences = ["query", "key"][:: -1 if of_source else 1] if bench.cross else ["query"]
+    found = []
+    for hides in sequences:
+        keys_first = hides == "key" or hints.matches(r".*pad.*", name)
+        found.append(find_form(bench, call, [name], hides, keys_first, subject.pin.masks.get(name)))
+        if found[-1] and found[-1].grade >= WORKS_IF_SHARED:
+            break
+    return found
+
+
+def _adopt(masks: Masks, bench: Bench, name: str, use: MaskUse) -> None:
+    assert use.form
+    optional = masks.call.with_masks({name: replace(use, optional=True)})
+    masks.call = optional if bench.run(optional) is not None else masks.call.with_masks({name: use})
+    own = "mask" if use.form.per_query else "key_mask"
+    masks.carriers.setdefault("memory_mask" if use.hides == "key" else own, name)
+
+
+def _takes_biases(bench: Bench, call: Call, name: str) -> bool:
+    """Code that takes only an additive mask may mean it for 0 and −∞ alone."""
+    form = call.masks[name].form
+    assert form
+    if form.encoding == ADDED and "bias" not in name:
+        return False
+    added = MaskForm(ADDED, form.shape)
+    found = find_form(bench, call, [name], "query", False, added)
+    if not found or found.grade < WORKS:
+        return False
+    hidden = sample_mask(added)
+    outputs = [
+        bench.run(found.call, masks={name: m}) for m in (hidden, np.where(hidden, 0.0, -1.0))
+    ]
+    return (
+        outputs[0] is not None and outputs[1] is not None and not bench.same(outputs[0], outputs[1])
+    )
+
+
+def _encodings(masks: Masks) -> frozenset[str]:
+    form = masks.call.masks[name].form if (name := masks.carriers.get("mask")) else None
+    added = [ADDED] * ("float_mask" in masks.carriers)
+    return frozenset([form.encoding, *added] if form else [])
+
+
+def _calling(masks: Masks, roles: tuple[str, ...]) -> Callable[[Built], Callable[..., Any]]:
+    def calling(built: Built) -> Any:
+        def call(*arrays: Any, **features: Any) -> Any:
+            given = dict(zip(SEQUENCES, (*arrays, arrays[-1], arrays[-1]), strict=False))
+            own, values = masks.call, {}
+            for feature, name in masks.carriers.items():
+                if features.get(feature) is not None:
+                    values[name] = _full(built, features[feature], feature, given)
+            if features.get("float_mask") is not None:
+                use = own.masks[name := masks.carriers["float_mask"]]
+                assert use.form
+                own = own.with_masks({name: replace(use, form=MaskForm(ADDED, use.form.shape))})
+            flags = {flag: bool(features.get(flag)) for flag in masks.flags}
+            return own.run(built, given, values, flags)
+
+        return with_signature(call, roles, [*masks.carriers, *masks.flags])
+
+    return calling
+
+
+def _full(built: Built, mask: Any, feature: str, arrays: Mapping[str, Any]) -> Array:
+    """As (batch, queries, keys)."""
+    values, queries = built.library.numpy(mask), arrays["query"].shape[-2]
+    values = values.reshape(len(values), -1, values.shape[-1])
+    values = np.repeat(values, queries // values.shape[1], axis=1)
+    return values if feature == "float_mask" else values != 0

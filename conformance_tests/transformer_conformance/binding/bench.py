@@ -1,0 +1,151 @@
+"""Probes that show how a definition behaves. None of them consults the reference."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from transformer_conformance.binding.call import Call
+from transformer_conformance.binding.recipe import PROBE, Built
+from transformer_conformance.discovery.missing import Missing
+from transformer_conformance.dtypes import DTYPES, Array
+from transformer_conformance.findings import Raised, Unverifiable
+from transformer_conformance.pulse import target_code
+from transformer_spec import END
+
+BATCH, LENGTH = 3, 6
+FIRST_WORD = END + 1
+_NOISE = 2e-5
+
+
+class Bench:
+    """A built definition, and inputs for it. `inputs` is states, heads or ids."""
+
+    def __init__(self, built: Built, inputs: str) -> None:
+        self.built, self.library, self.config = built, built.library, built.sizes.config
+        self.dtype = DTYPES[self.library.dtypes[0]]
+        self.inputs, self.rng = inputs, np.random.default_rng(0)
+        self.cross = False
+        """Whether the key is another sequence than the query."""
+        self.arrays = {"query": self.draw(LENGTH), "key": self.draw(LENGTH)}
+        self.error: Exception | None = None
+        """What the last call that failed raised."""
+        self._fresh = list(self.library.parameters(built.module))
+        self.initial: dict[str, Array] = {}
+        """Its parameters as the constructor left them, without any constant table."""
+        self.weights: dict[str, Array] = {}
+        self._ready = False
+
+    def draw(self, length: int) -> Array:
+        config = self.config
+        if self.inputs == "ids":
+            return self.rng.integers(FIRST_WORD, config.vocab_size, (BATCH, length))
+        if self.inputs == "heads":
+            return self.rng.standard_normal((BATCH, PROBE.heads, length, config.d_k))
+        x = self.rng.standard_normal((BATCH, length, config.d_model))
+        x[..., 0] = 1  # A feature that all positions share tells keys from queries.
+        return x
+
+    def natives(self, changes: Mapping[str, Array]) -> dict[str, object]:
+        given = {
+            r: self.library.array(x, self.dtype) for r, x in {**self.arrays, **changes}.items()
+        }
+        key = given["key"] if self.cross or "key" in changes else given["query"]
+        return {"value": key, **given, "key": key}
+
+    def run(
+        self,
+        call: Call,
+        changes: Mapping[str, Array] = {},
+        masks: Mapping[str, Array] = {},
+        flags: Mapping[str, bool] = {},
+    ) -> Array | None:
+        """None if it raises, or gives no row for each query."""
+        library = self.library
+        try:
+            with target_code(), library.seeded(0):
+                with library.mode(self.built.module, training=False, gradients=True):
+                    native = call.run(self.built, self.natives(changes), masks, flags)
+                if isinstance(native, Missing):
+                    raise Unverifiable(native.reason)
+                output = library.numpy(native)
+        except Raised as error:
+            if error.is_fatal:
+                raise
+            self.error = error
+            return None
+        query = changes.get("query", self.arrays["query"])
+        if output.shape[:-1] != query.shape[: None if self.inputs == "ids" else -1]:
+            self.error = Raised(f"returns {output.shape} for an input of {query.shape}")
+            return None
+        if not self._ready:  # Only now, because lazy parameters take their shapes in a first call.
+            self._randomise()
+            return self.run(call, changes, masks, flags)
+        return output
+
+    def load(self, changes: Mapping[str, Array] = {}) -> None:
+        self.library.load(self.built.module, {**self.weights, **changes}, self.dtype)
+
+    def uses(self, call: Call) -> list[str]:
+        used = self.library.uses(self.built.module, lambda: self.run(call))
+        return [name for name in used if name in self.initial]
+
+    def altered(self, role: str, where: tuple[int | slice, int | slice]) -> dict[str, Array]:
+        """The inputs, with other contents at (sample, position) of one of them."""
+        old, new = self.arrays[role].copy(), self.draw(LENGTH)
+        if self.inputs == "ids":
+            new = FIRST_WORD + (old + 1 - FIRST_WORD) % (self.config.vocab_size - FIRST_WORD)
+        index = (where[0], slice(None), where[1]) if self.inputs == "heads" else where
+        old[index] = new[index]
+        return {role: old}
+
+    def moved(self, before: Array, after: Array | None) -> Array:
+        """(batch, queries): where two outputs differ by more than rounding."""
+        if after is None or after.shape != before.shape:
+            return np.ones((BATCH, LENGTH), bool)
+        gap = ~(np.abs(after - before) <= _NOISE * np.abs(before).max())
+        moved: Array = gap.any(axis=(1, 3)) if self.inputs == "heads" else gap.any(axis=-1)
+        return moved
+
+    def same(self, before: Array, after: Array | None) -> bool:
+        return not self.moved(before, after).any()
+
+    def influence(
+        self, call: Call, role: str, masks: Mapping[str, Array] = {}, flags: Mapping[str, bool] = {}
+    ) -> Array | None:
+        """(batch, queries, keys): which outputs each position of `role` reaches."""
+        before = self.run(call, {}, masks, flags)
+        if before is None or not np.isfinite(before).all():
+            return None
+        runs = (
+            self.run(call, self.altered(role, (slice(None), key)), masks, flags)
+            for key in range(LENGTH)
+        )
+        return np.stack([self.moved(before, after) for after in runs], axis=-1)
+
+    def is_causal(self, call: Call) -> bool:
+        reach = self.influence(call, "query")
+        return reach is not None and not np.triu(reach, 1).any() and np.tril(reach, -1).any()
+
+    def _randomise(self) -> None:
+        own, width = self.library.parameters(self.built.module), self.config.d_model
+        for name in self._fresh:
+            values = self.library.numpy(own[name])
+            first = next(other for other in self._fresh if own[other] is own[name])
+            if first == name and (self.library.is_trainable(own[name]) or not _is_constant(values)):
+                self.initial[name], noise = values, self.rng.standard_normal(values.shape)
+                vector = values.squeeze().ndim < 2
+                self.weights[name] = is_gain(values) + 0.3 * noise if vector else noise / width**0.5
+        self._ready = True
+        self.load()
+
+
+def is_gain(initial: Array) -> bool:
+    return bool(np.abs(initial - 1).max() < 0.2)
+
+
+def _is_constant(values: Array) -> bool:
+    """A mask, a table of sinusoids or its frequencies, or a scale, kept among the parameters."""
+    if values.squeeze().ndim < 2:
+        return bool(values.size == 1 or (values.std() > 0 and (np.diff(values.ravel()) < 0).all()))
+    sinusoids = np.abs(values).max() <= 1 and 0.42 < np.mean(values**2) < 0.75
+    return bool(sinusoids or len(np.unique(values)) == 2)

@@ -1,0 +1,213 @@
+"""Binding all the definitions of a target."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from transformer_conformance.binding.attempts import Binding, NoComponent
+from transformer_conformance.binding.attending import bind_attending
+from transformer_conformance.binding.loss import bind_loss
+from transformer_conformance.binding.model import bind_model
+from transformer_conformance.binding.pins import SKIP, Pin, advice
+from transformer_conformance.binding.pointwise import bind_pointwise
+from transformer_conformance.binding.positions import bind_causal_mask, bind_positions
+from transformer_conformance.binding.recipe import Recipe, Subject
+from transformer_conformance.binding.schedule import bind_schedule
+from transformer_conformance.binding.search import bind_search
+from transformer_conformance.binding.softmax import bind_softmax
+from transformer_conformance.binding.weights import Arrangements
+from transformer_conformance.discovery.definitions import Definition
+from transformer_conformance.discovery.kinds import (
+    ATTENDING,
+    BEYOND_THE_PAPER,
+    KIND_OF,
+    kind_of,
+    says,
+    words,
+)
+from transformer_conformance.entry import Entry
+from transformer_conformance.findings import Raised, Unverifiable, Violation
+from transformer_conformance.libraries import load_library
+from transformer_conformance.pulse import quiet, step
+from transformer_spec import InputError
+
+_BINDERS: dict[str, Callable[[Subject, Arrangements], Binding]] = {
+    "softmax": bind_softmax,
+    "layer_norm": bind_pointwise,
+    "feed_forward": bind_pointwise,
+    "embedding": bind_pointwise,
+    "dropout": bind_pointwise,
+    "positional_encoding": bind_positions,
+    "causal_mask": bind_causal_mask,
+    ATTENDING: bind_attending,
+    "transformer": bind_model,
+    "label_smoothed_loss": bind_loss,
+    "learning_rate": bind_schedule,
+    "beam_search": bind_search,
+}
+"""Parts come before what may be built from them."""
+
+_OTHER_LIBRARIES = {"tensorflow", "keras", "jax", "flax", "haiku", "mxnet", "paddle", "mlx"}
+_INVERSION = r"~|logical_not|== *(0|False)|\b1(\.0?)? *- |masked_fill|where|\bnot\b|\.eq\(0"
+
+
+class Binder:
+    """Binds a definition on first use, and once."""
+
+    def __init__(
+        self, definitions: Sequence[Definition], pins: Mapping[str, Pin], device: str | None
+    ) -> None:
+        """`definitions` are all that the target has, whether asked for or not."""
+        self._all, self._pins, self._device = definitions, pins, device
+        self._known: Arrangements = {}
+        self._outcomes: dict[Definition, Binding | Entry | str] = {}
+        self.kinds = {d: kind for d in definitions if (kind := self._kind(d))}
+
+    def entry(self, definition: Definition) -> Entry | str:
+        """Or why it is no component."""
+        outcome = self._outcome(definition)
+        if isinstance(outcome, Binding):
+            return self._agreeing(definition, outcome)
+        return outcome
+
+    def users(self, definition: Definition) -> list[Definition]:
+        return [other for other in self.kinds if definition in other.uses]
+
+    def parts_given(self, definition: Definition) -> list[Definition]:
+        """The parts that its constructor takes ready-made."""
+        outcome = self._outcome(definition)
+        values = outcome.recipe.arguments.values() if isinstance(outcome, Binding) else ()
+        parts = [value.subject.definition for value in values if isinstance(value, Recipe)]
+        return [*parts, *(inner for part in parts for inner in part.uses)]
+
+    def is_incidental(self, definition: Definition) -> bool:
+        """An MLP or an embedding, in a target whose Transformer is elsewhere and does not use it."""
+        generic = re.search(r"mlp|embed|dropout", words(definition.name))
+        cores = [d for d, kind in self.kinds.items() if kind in (ATTENDING, "transformer")]
+        near = any(definition in core.uses or core.file == definition.file for core in cores)
+        return bool(
+            generic and cores and not near and self.kinds[definition] != "positional_encoding"
+        )
+
+    def _pin(self, definition: Definition) -> Pin:
+        return self._pins.get(definition.name, Pin())
+
+    def _kind(self, definition: Definition) -> str | None:
+        if pinned := self._pin(definition).component:
+            return None if pinned == SKIP else KIND_OF.get(pinned, pinned)
+        return kind_of(definition)
+
+    def _outcome(self, definition: Definition) -> Binding | Entry | str:
+        if definition not in self._outcomes:
+            self._outcomes[definition] = "is built from itself"
+            self._outcomes[definition] = self._bind(definition)
+        return self._outcomes[definition]
+
+    def _bound(self, definitions: Sequence[Definition]) -> list[Binding]:
+        return [b for d in definitions if isinstance(b := self._outcome(d), Binding)]
+
+    def _bind(self, definition: Definition) -> Binding | Entry | str:
+        kind, pinned = self.kinds[definition], self._pin(definition).component
+        if not pinned and says(BEYOND_THE_PAPER, [definition.name]):
+            return "not from the paper"
+        if kind == "transformer" and not pinned and (whole := self._covering(definition)):
+            return f"checked through {whole}"
+        try:
+            if other := _OTHER_LIBRARIES & definition.all_packages:
+                raise Unverifiable(
+                    f"it is written in {min(other)}; NumPy and PyTorch are supported"
+                )
+            if kind not in _BINDERS:
+                raise Unverifiable("this component needs an adapter (see docs/adapters.md)")
+            subject = self._subject(definition, kind)
+            with step(definition.label), quiet(), subject.library.seeded(0):
+                return _BINDERS[kind](subject, self._known)
+        except NoComponent as reason:
+            return str(reason)
+        except InputError:
+            raise
+        except Exception as error:
+            return self._unbound(definition, kind, error)
+
+    def _covering(self, definition: Definition) -> str:
+        """A bound model that contains it or, for a function that builds one, the class itself."""
+        models = [d for d, kind in self.kinds.items() if kind == "transformer"]
+        if definition.is_class:
+            wholes = [d for d in models if definition in d.uses and d.is_class]
+        else:
+            wholes = [d for d in models if d in definition.direct_uses]
+        found = [b.entry for b in self._bound(wholes) if not b.entry.unmatched]
+        both = [e for e in found if definition.is_class or e.settled["stacks"] != "encoder_only"]
+        return both[0].name if both else ""
+
+    def _subject(self, definition: Definition, kind: str) -> Subject:
+        packages = definition.all_packages
+        users = self.users(definition)
+        in_torch = "torch" in packages or (
+            "numpy" not in packages and any("torch" in d.all_packages for d in users or self._all)
+        )
+        library = load_library("torch" if in_torch else "numpy", self._device)
+        parts: dict[str, list[Recipe]] = defaultdict(list)
+        if kind == ATTENDING and re.search("layer|block|coder", words(definition.name)):
+            simpler = [
+                d
+                for d, k in self.kinds.items()
+                if d.is_class
+                and d.file
+                and definition.file
+                and d.file.parent == definition.file.parent
+                and (
+                    k in ("feed_forward", "layer_norm")
+                    or (k == ATTENDING and says("att|mha", [d.name]))
+                )
+            ]
+            for binding in self._bound(simpler):
+                parts[binding.entry.component].append(binding.recipe)
+        configs = [
+            d
+            for d in self._all
+            if d.is_class and re.search(r"config$|args$|params$", words(d.name))
+        ]
+        return Subject(definition, kind, library, self._pin(definition), parts, configs, users)
+
+    def _unbound(self, definition: Definition, kind: str, error: Exception) -> Entry | str:
+        name = words(definition.name)
+        fatal = isinstance(error, Violation) and (not isinstance(error, Raised) or error.is_fatal)
+        if not fatal and not isinstance(error, Unverifiable):
+            error = Unverifiable(
+                f"binding stopped: {error}; {advice(definition.name, 'component', SKIP)}"
+            )
+        component = self._pin(definition).component or kind
+        if component == ATTENDING:
+            layer = "decoder_layer" if "decoder" in name else "encoder_layer"
+            plain = re.search("dot|scale", name) or not definition.is_class
+            component = "attention" if plain else "multi_head_attention"
+            if not re.search(r"att|mh|msa|head", name):
+                component = layer
+                if not fatal and not re.search("layer|block", name):
+                    return "a stack, checked through its layers and its model"
+        elif kind == "transformer" and not fatal and not self._pin(definition).component:
+            if not re.search(r"transformer$|gpt|seq2seq|model$|encoder decoder|\blm$", name):
+                return "a part of a model that does not run alone"
+        return Entry(
+            component=component,
+            target=definition.label,
+            name=definition.name,
+            library="numpy",
+            make=error,
+        )
+
+    def _agreeing(self, definition: Definition, binding: Binding) -> Entry:
+        """A causal mask has to be in the encoding that the target's attention takes."""
+        entry = binding.entry
+        if entry.component != "causal_mask":
+            return entry
+        attending = self._bound([d for d, kind in self.kinds.items() if kind == ATTENDING])
+        taken = {e.replace("1 ", "true ") for b in attending for e in b.mask_encodings}
+        callers = [d.code for d in self._all if definition in d.direct_uses]
+        (own,) = binding.mask_encodings
+        if not taken or own in taken or any(re.search(_INVERSION, code) for code in callers):
+            return entry
+        message = f"its encoding is '{own}', but the attention beside it takes '{min(taken)}'"
+        return replace(entry, make=Violation(message, fault="mask-inverted"))

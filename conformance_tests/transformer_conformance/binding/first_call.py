@@ -1,0 +1,168 @@
+"""Finding any call that goes through, and the layout that it shows."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from inspect import Parameter
+
+import numpy as np
+
+from transformer_conformance.binding import hints
+from transformer_conformance.binding.bench import LENGTH, Bench
+from transformer_conformance.binding.call import Call, MaskUse
+from transformer_conformance.binding.layouts import tiers
+from transformer_conformance.binding.mask_forms import BLANKS
+from transformer_conformance.binding.recipe import Subject, Value, assignments
+
+_OUTPUTS = 3
+
+
+def call_roles(
+    subject: Subject, parameters: Sequence[Parameter], sequences: int
+) -> Iterator[tuple[dict[str, Value], tuple[str, ...]]]:
+    """Roles for a call that takes up to this many sequences, and which settings were guessed."""
+    known: dict[str, Value] = {}
+    arrays, settings = list[Parameter](), list[Parameter]()
+    for parameter in parameters:
+        if role := _evident_role(subject, parameter, first=not (known or arrays)):
+            known[parameter.name] = role
+        elif _is_array(subject, parameter, first=not (known or arrays)):
+            arrays.append(parameter)
+        else:
+            settings.append(parameter)
+    free = [role for role in ("query", "key", "value")[:sequences] if role not in known.values()]
+    required = [p for p in arrays if p.default is Parameter.empty] or arrays[: "query" in free]
+    optional = [p for p in arrays if p not in required and _may_be_sequence(p)]
+    settings += required[len(free) :]
+    required = required[: len(free)]
+    for chosen in ([*required, *optional][: len(free)], required)[: 1 + bool(optional)]:
+        for order in _orders(chosen, free):
+            for values, guessed in assignments(subject, settings):
+                roles = {**known, **order, **values}
+                yield {p.name: roles[p.name] for p in parameters if p.name in roles}, guessed
+
+
+def _evident_role(subject: Subject, parameter: Parameter, first: bool) -> Value | None:
+    name = parameter.name
+    if name in subject.pinned:
+        return subject.pinned[name]
+    if hints.matches(hints.TRAINING, name):
+        return "training"
+    if hints.matches(hints.NEED_WEIGHTS, name):
+        return "need_weights"
+    if hints.is_flag(parameter) or hints.matches(r"(is )?causal", name):
+        return "causal" if hints.matches(hints.CAUSAL, name) else None
+    if hints.matches(hints.MASK, name) and not first:
+        return "mask"
+    if not subject.definition.is_class and not first and (weight := hints.weight_role(name)):
+        in_attention = weight in ("gain", "bias") and subject.kind != "layer_norm"
+        return None if in_attention else f"weight {weight}"
+    return None
+
+
+def _is_array(subject: Subject, parameter: Parameter, first: bool) -> bool:
+    if hints.is_flag(parameter) or parameter.annotation in (int, float, "int", "float"):
+        return False
+    if parameter.default is not Parameter.empty:
+        return parameter.default is None and (first or _may_be_sequence(parameter))
+    looks_like_one = hints.matches(
+        r"[a-gi-mq-z]\d?|.*(put|puts|emb\w*|state\w*|ids|seq|batch)", parameter.name
+    )
+    sized = hints.matches(r".*\b(dim|size|len|d)\b.*", parameter.name)
+    return (
+        first
+        or (not sized and (looks_like_one or _may_be_sequence(parameter)))
+        or not subject.options(parameter)
+    )
+
+
+def _may_be_sequence(parameter: Parameter) -> bool:
+    name = parameter.name
+    other = r".*\b(cache|past|pos|position\w*|type|embeds|bias|len|size|dim|idx|index|dropout)\b.*"
+    named = hints.matches(f"{hints.SOURCE}|{hints.TARGET}|labels|xa|x ?2", name)
+    return not hints.matches(other, name) and (named or bool(hints.projection_role(name)))
+
+
+def _orders(arrays: Sequence[Parameter], free: Sequence[str]) -> Iterator[dict[str, Value]]:
+    """By what the names say. Two sequences whose names leave it open come in both orders."""
+    names = [parameter.name for parameter in arrays]
+    spoken = {"q": "query", "k": "key", "v": "value"}
+    named = {n: spoken[r] for n in names if (r := hints.projection_role(n)) and spoken[r] in free}
+    if len(set(named.values())) < len(named) or len(names) == 1:
+        named = {}
+    rest = [name for name in names if name not in named]
+    rest.sort(key=lambda n: hints.matches(hints.SOURCE, n) - hints.matches(hints.TARGET, n))
+    roles = [role for role in free if role not in named.values()]
+    for order in (rest, rest[::-1])[: 1 + (len(rest) == 2)]:
+        yield {**named, **dict(zip(order, roles, strict=False))}
+
+
+def first_call(subject: Subject, bench: Bench, roles: dict[str, Value], mixes: bool) -> Call | None:
+    """`mixes` says whether positions may see each other. The bench keeps the first error."""
+    error = None
+    for tier in tiers(subject.library.name, subject.pin.layout, bench.inputs == "heads"):
+        running = []
+        for layout in tier:
+            if not (call := _running(subject, bench, Call(roles, layout))):
+                error = error or bench.error
+            elif _is_sound(bench, call, mixes):
+                return call
+            else:
+                running.append(call)
+        if running:
+            return running[0]
+    bench.error = error
+    return None
+
+
+def _running(subject: Subject, bench: Bench, start: Call) -> Call | None:
+    """One with a finite output, if there is any."""
+    error, fallback = None, None
+    for masks in _blank_masks(subject, bench, start):
+        calls = [replace(start, masks=masks)]
+        for call in calls:
+            if (output := bench.run(call)) is not None:
+                if np.isfinite(output).all():
+                    return call
+                fallback = fallback or call
+                break
+            error = error or bench.error
+            if len(calls) == 1 and bench.error and not bench.error.__cause__:
+                # It ran, and gave another shape.
+                calls += [replace(call, flattened=True)] * (bench.inputs == "ids")
+                calls += [replace(call, output=index) for index in range(1, _OUTPUTS)]
+    bench.error = error
+    return fallback
+
+
+def _blank_masks(subject: Subject, bench: Bench, call: Call) -> Iterator[dict[str, MaskUse]]:
+    """Masks that hide nothing: first None, then arrays in more and more places."""
+    names = [name for name, role in call.roles.items() if role == "mask"]
+    blank = dict.fromkeys(names, MaskUse())
+    yield blank
+    pinned = {
+        n: MaskUse(form, optional=False) for n, form in subject.pin.masks.items() if n in names
+    }
+    uses = [MaskUse(form, optional=False) for form in BLANKS]
+    required = [
+        p.name for p in bench.built.parameters() if p.default is p.empty and p.name in blank
+    ]
+    for group in dict.fromkeys(filter(None, (tuple(required), tuple(names)))):
+        yield from (blank | dict.fromkeys(group, use) | pinned for use in uses)
+    if len(names) == 2:
+        pairs = itertools.permutations([MaskUse(), *uses[: len(uses) * 3 // 4]], 2)
+        yield from (dict(zip(names, pair, strict=True)) | pinned for pair in pairs)
+
+
+def _is_sound(bench: Bench, call: Call, mixes: bool) -> bool:
+    """Whether the samples, and if need be the positions, stay apart in this layout."""
+    before = bench.run(call)
+    assert before is not None
+    moved = bench.moved(before, bench.run(call, bench.altered("query", (0, 1))))
+    if moved[1:].any() or (not mixes and moved.sum() > 1):
+        return False
+    if bench.inputs != "heads":
+        return True
+    # The weights are normalised over this layout's keys, and those are no heads.
+    ones = bench.run(call, {"value": np.ones_like(bench.arrays["key"])})
+    return moved.sum() >= LENGTH - 1 and ones is not None and bool(np.allclose(ones, 1, atol=1e-3))

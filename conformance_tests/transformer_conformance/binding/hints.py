@@ -1,0 +1,191 @@
+"""What the names of arguments suggest. A probe has the last word."""
+
+import re
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+from transformer_conformance.discovery.kinds import ATTENDING, words
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A value to pass as it is. Any other argument has a role, which is a string."""
+
+    value: Any
+
+
+_N = r"(n|num|nb|no|number|n ?of|number of)"
+_WIDTH = r"(d|dim|dims|dimension|size|sz|width|features?|channels?|units?|len)"
+_SIZES: list[tuple[str, tuple[str, ...]]] = [
+    (r"(.* )?(device|ctx device)", ("device",)),
+    (r".*\bpad(ding)?\b.*|ignore (index|idx|id)", ("pad",)),
+    (r".*\b(bos|sos|start)\b.*", ("start",)),
+    (r".*\b(eos|end)\b.*", ("end",)),
+    (r".*(drop ?path|layer ?drop|stochastic).*", ("zero",)),
+    (r"keep (prob|rate)\w*", ("keep_rate",)),
+    (r".*drop.*|p|rate|dp|dr", ("dropout",)),
+    (r".*warm ?up.*", ("warmup",)),
+    (r"((src|tgt|trg|source|target) )?vocab(ulary)?", ("vocabulary",)),
+    (
+        rf".*(vocab|\bvoc\b|vsz).*|{_N} ?(\w+ )?(tokens?|words|embeddings|class(es)?|cls)|classes|v",
+        ("vocab_size",),
+    ),
+    (rf"head {_WIDTH}|{_WIDTH} (per )?head|per head {_WIDTH}|d ?(k|v|q|kv|qk|key|value)", ("d_k",)),
+    (rf"(q|k|v|qk|kv|query|key|value) {_WIDTH}|{_WIDTH} (q|k|v|qk)", ("d_k", "d_model")),
+    (r".*heads?( (num|count|n|number))?|n ?h|h", ("heads",)),
+    (
+        rf"{_N} ?(\w+ )?(layers?|blocks?|blks|stacks?|encoders?|decoders?|enc|dec)( \w+)?|nx?|l|"
+        r"(\w+ )?(layers?|blocks?|stack) (num|count|number)|((enc|dec)\w* )?(layers|depth)",
+        ("layers",),
+    ),
+    (r".*(expan|ratio|mult|widening).*", ("ratio",)),
+    (r".*\b(ffn?|pf|mlp|fc) .*outputs?", ("d_model",)),
+    (
+        r".*(\b(d?ffn?|ffd|pf|pff|mlp|fc|fcn|dense)\b|feed ?forward|inner|intermediate|filter|"
+        r"ffdim|ffsize|forward dim).*",
+        ("d_ff",),
+    ),
+    (
+        rf".*\bmax.*|.*(seq|sequence|sentence|context|ctx|block|time) ?(len|length|size|window).*|"
+        rf"{_N} ?(positions?|pos|ctx|steps)|length|positions?|(\w+ )?len",
+        ("max_length",),
+    ),
+    (r".*\b(d ?model|model|dm)\b.*|.*normalized shape|norm shape|parameters shape", ("d_model",)),
+    (r".*(\bemb|embed|embd|word vec).*|ninp", ("d_model",)),
+    (r".*hid.*|h dim|d h", ("d_model", "d_ff", "d_k")),
+    (r".*\b(in|inp|input|out|output|src|tgt|trg)\b.*", ("d_model", "vocab_size", "d_ff")),
+    (rf"({_N} ?)?{_WIDTH}|(\w+ )+{_WIDTH}|c|e|k|nx|n state", ("d_model", "d_ff")),
+    (r"batch( size)?|bs|bsz", ("one",)),
+]
+_FOR_KIND = {
+    "label_smoothed_loss": [
+        (r".*smooth\w*( \w+)?|eps\w*|alpha|ls|e", ("smoothing",)),
+        (r"confidence", ("confidence",)),
+        (r"size|k|c", ("vocab_size",)),
+        (r"dim|axis", ("last_axis",)),
+    ],
+    "learning_rate": [
+        (r".*\b(optim\w*|opt)", ("optimizer",)),
+        (r"(?!.*(warm|max|total|last)).*\b(steps?|it|iter\w*|epoch|t|i|x)\b.*", ("step",)),
+        (r"(?!.*warm).*(factor|mul|scale).*|(init|base|initial) (lr|rate)|lr|k", ("one",)),
+    ],
+    "causal_mask": [
+        (r"size|sz|n|t|l|s|dim|.*\b(len|length|queries|keys)|(?!batch).* size", ("length",))
+    ],
+    "softmax": [(r"dim|axis|i", ("last_axis",))],
+    "beam_search": [
+        (r".*beam.*|k|width", ("beam",)),
+        (r"alpha|.*penalty.*", ("alpha",)),
+        (r"model|net|transformer", ("model",)),
+    ],
+}
+_GUESSES = {
+    "layer_norm": ("d_model",),
+    "feed_forward": ("d_model", "d_ff"),
+    "embedding": ("d_model", "vocab_size"),
+    "positional_encoding": ("d_model", "max_length"),
+    "dropout": ("dropout",),
+    ATTENDING: ("d_model", "heads", "d_ff", "d_k", "max_length"),
+    "transformer": ("d_model", "vocab_size", "heads", "layers", "d_ff", "d_k", "max_length"),
+}
+_REQUIRED: list[tuple[str, tuple[Any, ...]]] = [
+    (r".*\b(eps|epsilon)", (1e-6,)),
+    (r".*(bias|affine).*", (True,)),
+    (r".*\b(act|activation)\b.*", ("relu",)),
+    (r"reduction", ("mean",)),
+    (r"dtype|name|.*\b(cache|past|state|rng|seed|init\w*|weights)\b.*", (None,)),
+    (
+        r"(is|use|has|with|log|return|output|need|pre|tie|share) .*|.*(causal|mask|first|train).*",
+        (False,),
+    ),
+]
+CONFIG = r"(.* )?(config|cfg|conf|args|opts?|options|hp|hps|h ?params|hyper ?param\w*|params)"
+_SCALE = r"temperature|scal(e|ing)( factor)?"
+
+
+def matches(pattern: str, name: str) -> bool:
+    return bool(re.fullmatch(pattern, words(name)))
+
+
+def size_roles(name: str, kind: str) -> tuple[str, ...]:
+    """The likeliest first."""
+    table = [*_FOR_KIND.get(kind, ()), *_SIZES]
+    roles = next((roles for pattern, roles in table if matches(pattern, name)), ())
+    fitting = tuple(role for role in roles if role in _GUESSES.get(kind, ()))
+    return fitting if len(roles) > 1 and fitting else roles
+
+
+def usual_values(name: str) -> list[Fixed]:
+    """For a setting that is no size, and has no default."""
+    found = next((values for pattern, values in _REQUIRED if matches(pattern, name)), ())
+    return [Fixed(value) for value in found]
+
+
+def is_flag(parameter: Parameter) -> bool:
+    return isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
+
+
+def setting_roles(parameter: Parameter, kind: str) -> list[str | Fixed] | None:
+    """What to try for an argument that is no array. None leaves its default; empty is unknown."""
+    name, default = parameter.name, parameter.default
+    required = default is Parameter.empty
+    if is_flag(parameter):
+        if matches(r"scaled?( emb\w*)?|.*smooth.*", name):
+            return [Fixed(True)]  # The paper's own choice, where the code leaves it open.
+        return [*(usual_values(name) or [Fixed(False)])] if required else None
+    if matches(CONFIG, name) and kind != "learning_rate" and (required or default is None):
+        return ["config"]
+    if matches(_SCALE, name) and kind == ATTENDING and default is not None:
+        return [*([] if required else [Fixed(default)]), "root_d_k", "inverse_root_d_k"]
+    roles = size_roles(name, kind)
+    usual = [] if roles[:1] in (("smoothing",), ("dropout",), ("pad",)) else usual_values(name)
+    if required:
+        return [*(usual or roles)]
+    numeric = default is None or isinstance(default, int | float)
+    if not usual and (roles == ("device",) or (roles and numeric and roles[0] != "ratio")):
+        return [*roles, *([Fixed(default)] if len(roles) > 1 else [])]
+    return None
+
+
+def guesses(kind: str) -> list[str | Fixed]:
+    """For a required argument whose name says nothing."""
+    return [*_GUESSES.get(kind, ()), Fixed(None)]
+
+
+SOURCE = r".*\b(src|source|enc|encoder|encoded|encoding|memory|mem|context|ctx|cross|kv|e|inp)\b.*"
+TARGET = (
+    r".*\b(tgt|trg|tar|target|targets|dec|decoder|self|slf|causal|look|subsequent|future|y)\b.*"
+)
+CROSS = r".*\b(cross|memory|(dec\w*|tgt|trg) (enc\w*|src)|(enc\w*|src) (dec\w*|tgt|trg))\b.*"
+PADDING = r".*\b(pad|padding|key|lens?|lengths?)\b.*"
+MASK = r"(?!.*head).*mask.*|.*\b(valid lens?|lengths|lens)\b.*|(attn|attention) bias"
+CAUSAL = r".*causal.*|(is |use |apply )?mask(ed|ing)?( future)?|look ?ahead"
+NEED_WEIGHTS = r"(need|return|output|ret) (weights?|att\w*)( \w+)?"
+TRAINING = r"(is )?train(ing)?"
+
+
+def projection_role(name: str) -> str | None:
+    """q, k or v, if the name says exactly one."""
+    spoken = words(re.sub(r"\d+", " ", name))
+    patterns = {"q": r"w?qs?w?|quer\w+", "k": r"w?ks?w?|keys?", "v": r"w?vs?w?|val(ue)?s?"}
+    found = [
+        role
+        for role, pattern in patterns.items()
+        if re.search(rf"\b(to|fc|lin|linear)?({pattern})(proj|linear)?\b", spoken)
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def weight_role(name: str) -> str | None:
+    """The spec's name for a parameter that a function takes as an argument."""
+    compact = words(name).replace(" ", "")
+    if re.fullmatch(r"gamma|g|gain|weight|scale|alpha", compact):
+        return "gain"
+    if re.fullmatch(r"beta|b|bias|shift", compact):
+        return "bias"
+    role = r"(q|k|v|o|1|2)(?:uery|ey|alue|ut|utput)?"
+    if found := re.fullmatch(rf"(w|b)(?:eights?|ias)?{role}", compact):
+        return f"{found[1]}_{found[2]}"
+    found = re.fullmatch(rf"{role}(?:proj)?(w|b)(?:eights?|ias)?", compact)
+    return f"{found[2]}_{found[1]}" if found else None

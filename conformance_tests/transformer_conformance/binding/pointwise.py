@@ -1,0 +1,65 @@
+"""The components that treat each position alone: norm, feed-forward, embedding and dropout."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from transformer_conformance.binding.attempts import (
+    Attempt,
+    Binding,
+    Failures,
+    NoComponent,
+    as_block,
+    attempts,
+    best,
+)
+from transformer_conformance.binding.bench import FIRST_WORD, Bench
+from transformer_conformance.binding.call import Call
+from transformer_conformance.binding.recipe import Built, Subject
+from transformer_conformance.binding.weights import Arrangements
+from transformer_conformance.binding.wrapping import wrapping
+from transformer_conformance.findings import Unverifiable
+from transformer_spec.variants import Choice
+
+
+def bind_pointwise(subject: Subject, known: Arrangements) -> Binding:
+    failures = Failures(subject)
+    found = attempts(failures, lambda built: "ids" if subject.kind == "embedding" else "states")
+    return best(failures, (_bind(attempt, bench, known) for attempt, bench in found))
+
+
+def of_one_array(call: Call) -> Any:
+    def calling(built: Built) -> Any:
+        return lambda x: call.run(built, {"query": x}, {}, {})
+
+    return calling
+
+
+def _bind(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
+    kind, call = attempt.subject.kind, attempt.call
+    settled: dict[str, Choice] = {}
+    if kind == "feed_forward":
+        settled = wrapping(bench, call)
+    elif kind == "embedding":
+        settled = _gain(attempt, bench)
+    elif kind == "dropout" and not attempt.subject.definition.is_class:
+        raise Unverifiable("a dropout function has no mode to switch; write an adapter")
+    binding = as_block(attempt, bench, kind, of_one_array(call), known, settled=settled)
+    output = bench.run(call)
+    narrower = output is None or output.shape[-1] != bench.config.d_model
+    return Binding(binding.entry, binding.recipe, binding.blemishes + 8 * narrower)
+
+
+def _gain(attempt: Attempt, bench: Bench) -> dict[str, Choice]:
+    """A bare lookup is right where the code around it scales the result."""
+    output = bench.run(attempt.call, {"query": np.full_like(bench.arrays["query"], FIRST_WORD)})
+    if output is None or not np.allclose(output, output[0, 0]):
+        raise NoComponent("adds positions too, so it is checked only within a model")
+    bare = any(np.isclose(table, output[0, 0, 0]).any() for table in bench.weights.values())
+    bodies = [
+        re.sub(r"(?s)def (__init__|\w*init\w*)\(.*?(?=\n    def |$)", "", user.code)
+        for user in attempt.subject.users
+    ]
+    scaled = any(re.search(r"sqrt|0\.5|scale", body) for body in bodies)
+    return {"embedding_gain": "caller"} if bare and scaled else {}

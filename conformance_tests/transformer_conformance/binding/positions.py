@@ -1,0 +1,214 @@
+"""The components that are made from a length alone: the table of positions and the causal mask."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from transformer_conformance.binding import hints
+from transformer_conformance.binding.attempts import (
+    Attempt,
+    Binding,
+    Failures,
+    NoComponent,
+    as_block,
+    best,
+    builds,
+    entry_for,
+)
+from transformer_conformance.binding.bench import BATCH, FIRST_WORD, LENGTH
+from transformer_conformance.binding.call import Call, returned_arrays
+from transformer_conformance.binding.layouts import BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED, Layout
+from transformer_conformance.binding.mask_forms import ADDED
+from transformer_conformance.binding.pointwise import of_one_array
+from transformer_conformance.binding.recipe import (
+    PROBE,
+    Built,
+    Subject,
+    Value,
+    assignments,
+    describe,
+)
+from transformer_conformance.binding.weights import Arrangements
+from transformer_conformance.dtypes import DTYPES, FLOAT32, Array
+from transformer_conformance.findings import Raised
+from transformer_conformance.pulse import target_code
+
+_INPUTS = ("states", "ids", "positions", "length")
+
+
+@dataclass(frozen=True)
+class Way:
+    """How a length reaches the code: as a number, or as the shape or contents of an array."""
+
+    roles: Mapping[str, Value]
+    layout: Layout
+
+    def run(self, built: Built, x: Any) -> Any:
+        library, (batch, length, _) = built.library, x.shape
+        if "states" in self.roles.values() and self.layout.swap:
+            x = library.rearranged(x, 0, 1)
+        positions = np.tile(np.arange(length), (batch, 1))
+        integers = {"ids": 0 * positions + FIRST_WORD, "positions": positions}
+        arrays = {
+            r: library.array(v.T if self.layout.swap else v, FLOAT32) for r, v in integers.items()
+        }
+        values = {
+            r: v[0] if self.layout.unbatched else v for r, v in {**arrays, "states": x}.items()
+        }
+        values |= {"length": length, "one": batch}
+        given = {
+            name: values[role]
+            for name, role in self.roles.items()
+            if isinstance(role, str) and role in values
+        }
+        result = built.call(self.roles, given)
+        return next(returned_arrays(library, result), result)
+
+    def __str__(self) -> str:
+        takes_array = set(_INPUTS[:3]) & set(map(str, self.roles.values()))
+        return f"({describe(self.roles)})" + f"; {self.layout.name}" * bool(takes_array)
+
+
+def _ways(subject: Subject, built: Built) -> Iterator[Way]:
+    own = built.parameters()
+    inputs = {}
+    for place, parameter in enumerate(own):
+        roles = hints.size_roles(parameter.name, subject.kind)
+        required = parameter.default is parameter.empty
+        if parameter.name in subject.pinned:
+            continue
+        if roles[:1] in (("max_length",), ("length",)):
+            inputs[parameter.name] = ["length", "positions"][: 1 + ("pos" in parameter.name)]
+        elif (required and (
+            not subject.options(parameter) or (not place and subject.definition.is_class)
+        )) or (
+            required
+            and hints.matches(r".*(put|puts|emb|embeddings?|tgt|trg|seq)|x", parameter.name)
+            and not place
+        ):
+            inputs[parameter.name] = list(_INPUTS)
+    settings = [parameter for parameter in own if parameter.name not in inputs]
+    for chosen in itertools.islice(itertools.product(*inputs.values()), 16):
+        for values, _ in itertools.islice(assignments(subject, settings), 4):
+            roles = {**dict(zip(inputs, chosen, strict=True)), **values}
+            layouts = (
+                [BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED]
+                if set(chosen) - {"length"}
+                else [BATCH_FIRST]
+            )
+            for layout in layouts:
+                if subject.pin.layout in (None, layout.name):
+                    yield Way({p.name: roles[p.name] for p in own if p.name in roles}, layout)
+
+
+def _probe(failures: Failures, built: Built, way: Way, fill: float) -> Array | None:
+    library = built.library
+    x = np.full((BATCH, LENGTH, built.sizes.config.d_model), fill)
+    try:
+        with target_code(), library.mode(built.module, training=False, gradients=False):
+            return library.numpy(way.run(built, library.array(x, DTYPES[library.dtypes[0]])))
+    except Raised as error:
+        failures.note(f"{built.recipe}{way}".partition(";")[0], error, built.recipe.guessed)
+        return None
+
+
+def bind_positions(subject: Subject, known: Arrangements) -> Binding:
+    failures = Failures(subject)
+    return best(failures, _position_bindings(failures, known))
+
+
+def _position_bindings(failures: Failures, known: Arrangements) -> Iterator[Binding]:
+    # A table that is not cut to the input's length works at its own length alone.
+    for config in (PROBE, replace(PROBE, max_length=LENGTH)):
+        for built in builds(failures, config):
+            if "vocab_size" in built.recipe.taken:
+                raise NoComponent("embeds tokens too, so it is checked only within a model")
+            for way in _ways(failures.subject, built):
+                table, other = (_probe(failures, built, way, fill) for fill in (0, 1))
+                if table is None or other is None or table.shape[-1:] != (config.d_model,):
+                    continue
+                if table.shape == other.shape and np.array_equal(table, other):
+                    axes = [a for a in range(table.ndim - 1) if np.ptp(table, axis=a).any()]
+                    long = [a for a in range(table.ndim - 1) if table.shape[a] >= LENGTH]
+                    if not long:
+                        continue
+                    adapt, sound = partial(_add_table, way, long[0]), axes == long[:1]
+                    called = f"{way}; returns the table"
+                else:
+                    adapt, called = partial(_call_on_states, way), str(way)
+                    table = table.swapaxes(0, 1) if way.layout.swap else table
+                    if table.shape[-2:] != (LENGTH, config.d_model):
+                        continue
+                    sound = table.ndim == 2 or not np.ptp(table, axis=0).any()
+                attempt = Attempt(
+                    built.recipe, Call({"x": "query"}), "states", built.recipe.guessed, adapt
+                )
+                if (bench := attempt.bench(config)).run(attempt.call) is not None:
+                    calling = of_one_array(attempt.call)
+                    binding = as_block(
+                        attempt, bench, "positional_encoding", calling, known, called=called
+                    )
+                    yield replace(binding, blemishes=binding.blemishes + (not sound))
+        if config is PROBE and not failures.first:
+            return
+
+
+def _add_table(way: Way, axis: int, built: Built) -> None:
+    inner = replace(built)
+
+    def add(x: Any) -> Any:
+        table = way.run(inner, x)
+        index = [slice(x.shape[1]) if place == axis else 0 for place in range(table.ndim - 1)]
+        if not built.library.is_array(table):
+            table = built.library.array(np.asarray(table), FLOAT32)
+        return x + table[tuple(index)]
+
+    built.function = add
+
+
+def _call_on_states(way: Way, built: Built) -> None:
+    inner = replace(built)
+
+    def add(x: Any) -> Any:
+        length = hints.Fixed(x.shape[1])
+        own: dict[Value, Value] = {"states": "query", "length": length}
+        roles = {
+            name: own.get(role, role) if isinstance(role, str) else role
+            for name, role in way.roles.items()
+        }
+        return Call(roles, way.layout).run(inner, {"query": x}, {}, {})
+
+    built.function = add
+
+
+def bind_causal_mask(subject: Subject, known: Arrangements) -> Binding:
+    failures = Failures(subject)
+    found = (
+        _mask_binding(built, way, mask)
+        for built in builds(failures, replace(PROBE, heads=1))
+        for way in _ways(subject, built)
+        if (mask := _probe(failures, built, way, 1)) is not None and mask.shape.count(LENGTH) == 2
+    )
+    return best(failures, found)
+
+
+def _mask_binding(built: Built, way: Way, sample: Array) -> Binding:
+    index = tuple(slice(None) if size == LENGTH else 0 for size in sample.shape)
+    past, future = sample[index][-1, 0], sample[index][0, -1]
+    encoding = "true hides" if (past, future) == (0, 1) else "true attends"
+    encoding = ADDED if min(past, future) < 0 else encoding
+
+    def make(length: int) -> Array:
+        x = built.library.array(np.ones((1, length, PROBE.d_model)), FLOAT32)
+        mask = built.library.numpy(way.run(built, x))[index]
+        allowed: Array = {"true attends": mask != 0, "true hides": mask == 0, ADDED: mask > -1e3}[
+            encoding
+        ]
+        return allowed
+
+    entry = entry_for(built.recipe, "causal_mask", make, f"{way}; {encoding}")
+    return Binding(entry, built.recipe, mask_encodings=frozenset([encoding]))

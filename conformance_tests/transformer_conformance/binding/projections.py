@@ -1,0 +1,193 @@
+"""Which columns of attention's matrices are the queries, keys and values of which head.
+
+Attention has symmetries: mixing a head's query columns, and undoing that in its key columns, changes
+nothing. They hold only under the right arrangement, and under most faults too.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from transformer_conformance.binding import hints
+from transformer_conformance.binding.bench import Bench
+from transformer_conformance.binding.call import Call
+from transformer_conformance.binding.grouping import Group, Matrix
+from transformer_conformance.dtypes import Array
+
+_ORDERS = [" ".join(order) for order in itertools.permutations(("role", "head", "feature"))]
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    roles: str = "qkv"
+    """In the order in which the code uses them."""
+    order: str = _ORDERS[0]
+    """Of the columns of all the input matrices side by side, the slowest axis first."""
+    heads_first: bool = True
+    """In the rows of W^O."""
+    transposed: tuple[bool, bool] = (True, True)
+    """Whether square input and output matrices multiply from the left."""
+
+
+def turned(matrix: Matrix, values: Mapping[str, Array], transposed: bool, reads: bool) -> Array:
+    """As the spec has it. `reads` says that d_model is its input's width, not its output's."""
+    x = values[matrix.name]
+    if matrix.axis is None:
+        x = x.reshape(round(x.size**0.5), -1)
+        return x.T if transposed else x
+    x = np.moveaxis(x, matrix.axis, 0).reshape(x.shape[matrix.axis], -1)
+    return x if reads else x.T
+
+
+def attention_weights(
+    group: Group, values: Mapping[str, Array], how: Arrangement, heads: int
+) -> dict[str, Array]:
+    inputs = group.matrices[: len(group.matrices) - group.has_output]
+    matrices = [turned(matrix, values, how.transposed[0], reads=True) for matrix in inputs]
+    biases = [
+        values[matrix.bias].ravel() if matrix.bias else np.full(x.shape[1], np.nan)
+        for matrix, x in zip(inputs, matrices, strict=True)
+    ]
+    joined, bias = np.concatenate(matrices, axis=1), np.concatenate(biases)
+    if len(bias) % (3 * heads):
+        heads = 1  # All heads share one small projection, which GEN-7 reports.
+    axes, sizes = how.order.split(), {"role": 3, "head": heads, "feature": -1}
+    columns = np.arange(len(bias)).reshape([sizes[axis] for axis in axes])
+    columns = columns.transpose([axes.index(axis) for axis in sizes]).reshape(3, -1)
+    found = {}
+    for role, own in zip(how.roles, columns, strict=True):
+        found[f"w_{role}"] = joined[:, own]
+        if not np.isnan(bias[own]).any():
+            found[f"b_{role}"] = bias[own]
+    if group.has_output:
+        output = group.matrices[-1]
+        w_o = turned(output, values, how.transposed[1], reads=False)
+        rows = np.arange(len(w_o))
+        found["w_o"] = w_o[rows if how.heads_first else rows.reshape(-1, heads).T.ravel()]
+        found |= {"b_o": values[output.bias].ravel()} if output.bias else {}
+    return found
+
+
+def arrange(
+    bench: Bench, call: Call, group: Group, pinned: Mapping[str, str], like: Arrangement | None
+) -> tuple[Arrangement, bool]:
+    """The arrangement, and whether it is certain. `like` is that of the same code elsewhere."""
+    named = _named(group, pinned)
+    probe = _Symmetries(bench, call, group)
+    candidates = _candidates(group, named, like, bench.library.name == "torch")
+    first = next(candidates)
+    found = next((how for how in itertools.chain([first], candidates) if probe.holds(how)), None)
+    if found is None:
+        return first, bool(named) or first == like
+    if found.roles == named or found == like:
+        return found, True
+    swapped = replace(found, roles=found.roles.translate(str.maketrans("qk", "kq")))
+    keys = [how for how in (found, swapped) if probe.keys_can_shift(how)]
+    return (keys[0], True) if len(keys) == 1 else (found, False)
+
+
+def _named(group: Group, pinned: Mapping[str, str]) -> str | None:
+    """The order of the roles, if the names give one to each input matrix."""
+    roles = []
+    for matrix in group.matrices[: len(group.matrices) - group.has_output]:
+        parts = matrix.name.split(".")[::-1]
+        found = [pinned.get(part) or hints.projection_role(part) for part in parts[:3]]
+        roles.append(next(filter(None, found), "?"))
+    order = "".join(dict.fromkeys(roles))
+    return order if sorted(order) == sorted("qkv") else None
+
+
+def _candidates(
+    group: Group, named: str | None, like: Arrangement | None, torch: bool
+) -> Iterator[Arrangement]:
+    """The likeliest first."""
+    yield from filter(None, [like])
+    ends = [group.matrices[0], group.matrices[-1]]
+    usual = [torch and matrix.name.endswith("weight") for matrix in ends]
+    turns = [[t, not t][: 1 + (m.axis is None)] for t, m in zip(usual, ends, strict=True)]
+    roles = dict.fromkeys([named or "qkv", *map("".join, itertools.permutations("qkv"))])
+    first, second = (hints.projection_role(m.name) for m in (group.matrices * 2)[:2])
+    by_head = len(group.matrices) > 4 and first != second
+    orders = sorted(_ORDERS, key=lambda order: by_head and order != "head role feature")
+    for heads_first, inputs, output, order, role in itertools.product(
+        (True, False), *turns, orders, roles
+    ):
+        yield Arrangement(str(role), str(order), bool(heads_first), (bool(inputs), bool(output)))
+
+
+class _Symmetries:
+    def __init__(self, bench: Bench, call: Call, group: Group) -> None:
+        self._bench, self._call, self._group = bench, call, group
+        self._heads = bench.config.heads
+        own = {name: bench.weights[name] for name in group.names}
+        self._flat = np.concatenate([x.ravel() for x in own.values()])
+        starts = np.cumsum([0, *(x.size for x in own.values())])
+        self._places = {
+            name: start + np.arange(x.size, dtype=float).reshape(x.shape)
+            for (name, x), start in zip(own.items(), starts, strict=False)
+        }
+
+    def holds(self, how: Arrangement) -> bool:
+        weights, heads, rng = self._read(how), self._heads, self._bench.rng
+        width = weights["w_q"].shape[1] // heads
+        if len(weights["w_q"]) != self._bench.config.d_model:
+            return False
+        mixes = [
+            np.linalg.qr(rng.standard_normal((heads, width, width)))[0]
+            * rng.uniform(0.7, 1.4, (heads, 1, width))
+            for _ in range(2)
+        ]
+        factors = {"q": mixes[0], "k": np.linalg.inv(mixes[0]).mT}
+        order = np.arange(heads)
+        if "w_o" in weights:
+            factors |= {"v": mixes[1], "o": np.linalg.inv(mixes[1]).mT}
+            order = np.roll(order, 1)
+        changed = {}
+        for name, x in weights.items():
+            if name != "b_o" and name[-1] in factors:
+                columns = (x.T if name == "w_o" else x).reshape(-1, heads, width)
+                mixed = np.einsum("nhi,hij->nhj", columns, factors[name[-1]])[:, order]
+                changed[name] = (
+                    mixed.reshape(x.T.shape).T if name == "w_o" else mixed.reshape(x.shape)
+                )
+        return self._unnoticed(how, changed, {})
+
+    def keys_can_shift(self, how: Arrangement) -> bool:
+        """Adding one vector to all keys changes nothing, where adding it to the queries does."""
+        weights = self._read(how)
+        if "b_k" in weights:
+            return self._unnoticed(how, {"b_k": weights["b_k"] + 1}, {})
+        shifted = weights["w_k"] + (np.arange(len(weights["w_k"])) == 0)[:, None]
+        # Behind a norm with a gain of 0 there, feature 0 is still the same at all positions.
+        others = {n: x for n, x in self._bench.weights.items() if n not in self._places}
+        gains = {
+            name: x * (np.arange(x.size) > 0).reshape(x.shape)
+            for name, x in others.items()
+            if x.size == self._bench.config.d_model and x.mean() > 0.6
+        }
+        return self._unnoticed(how, {"w_k": shifted}, gains)
+
+    def _read(self, how: Arrangement) -> dict[str, Array]:
+        return {name: self._flat[places] for name, places in self._where(how).items()}
+
+    def _where(self, how: Arrangement) -> dict[str, Array]:
+        places = attention_weights(self._group, self._places, how, self._heads)
+        return {name: x.astype(int) for name, x in places.items()}
+
+    def _unnoticed(
+        self, how: Arrangement, changed: Mapping[str, Array], others: Mapping[str, Array]
+    ) -> bool:
+        bench, flat, where = self._bench, self._flat.copy(), self._where(how)
+        for name, x in changed.items():
+            flat[where[name]] = x
+        outputs = []
+        for values in (self._flat, flat):
+            bench.load({**others, **{n: values[p.astype(int)] for n, p in self._places.items()}})
+            outputs.append(bench.run(self._call))
+        bench.load()
+        before, after = outputs
+        if before is None or after is None:
+            return False
+        return bool(np.abs(after - before).max() <= 2e-4 * np.abs(before).max())

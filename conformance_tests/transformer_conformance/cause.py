@@ -1,0 +1,22 @@
+"""The catalogued faults that explain a finding."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformer_conformance.faults import FAULTS
+
+
+@dataclass(frozen=True)
+class Cause:
+    faults: tuple[str, ...]
+    through: tuple[str, ...]
+    """The parts that are already blamed for all of these faults."""
+
+    def to_json(self) -> dict[str, Any]:
+        faults = [FAULTS[name] for name in self.faults]
+        return {
+            "cause": "; ".join(fault.cause for fault in faults),
+            "remedy": "; ".join(fault.remedy for fault in faults),
+            "faults": list(self.faults),
+            "through": list(self.through),
+        }

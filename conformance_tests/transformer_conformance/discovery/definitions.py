@@ -1,0 +1,197 @@
+"""The classes and functions of a target, and what their code says about them."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import os
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformer_conformance.discovery.project import Defined, Project, Source
+from transformer_spec import InputError
+
+SUFFIXES = (".py", ".ipynb")
+MOST_FILES = 2000
+
+_NOT_THE_PRODUCT = {"site-packages", "node_modules", "build", "venv", "test", "tests"}
+
+
+@dataclass(eq=False, kw_only=True)
+class Definition:
+    name: str
+    label: str
+    """Where it is, as a target of `tspec verify`."""
+    node: Defined | None
+    project: Project
+    load: Callable[[], Any]
+    packages: frozenset[str]
+    """The top-level packages that its own code names."""
+    find_uses: Callable[[], list[Definition]] = list
+    file: Path | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """For a live instance, its attributes."""
+    is_class: bool
+
+    @cached_property
+    def mentions(self) -> frozenset[str]:
+        """Every identifier in its own code."""
+        fields = ("id", "attr", "arg")
+        nodes = ast.walk(self.node) if self.node else ()
+        return frozenset(v for node in nodes for f in fields if (v := getattr(node, f, None)))
+
+    @cached_property
+    def code(self) -> str:
+        return ast.unparse(self.node) if self.node else ""
+
+    @cached_property
+    def direct_uses(self) -> list[Definition]:
+        return [other for other in self.find_uses() if other is not self]
+
+    @cached_property
+    def uses(self) -> list[Definition]:
+        """The definitions that it is built from, at any depth."""
+        found = [self]
+        for definition in found:
+            found += [other for other in definition.direct_uses if other not in found]
+        return found[1:]
+
+    @cached_property
+    def all_mentions(self) -> frozenset[str]:
+        return self.mentions.union(*(other.mentions | {other.name} for other in self.uses))
+
+    @property
+    def all_packages(self) -> frozenset[str]:
+        return self.packages.union(*(other.packages for other in self.uses))
+
+
+class Finder:
+    """Makes one `Definition` for each class or function, however it is reached."""
+
+    def __init__(self) -> None:
+        self.project = Project()
+        self.unreadable: dict[str, str] = {}
+        self._known: dict[object, Definition] = {}
+
+    def in_file(self, path: Path) -> list[Definition]:
+        """Its own, and those that it imports from its neighbours."""
+        source = self.project.source(path)
+        found = (source.definition(name) for name in list(source.binders))
+        return list(dict.fromkeys(self._written(*pair) for pair in found if pair))
+
+    def in_folder(self, folder: Path) -> list[Definition]:
+        files = []
+        for parent, folders, names in os.walk(folder):
+            folders[:] = sorted(f for f in folders if f[0] != "." and f not in _NOT_THE_PRODUCT)
+            files += [Path(parent, name) for name in sorted(names) if name.endswith(SUFFIXES)]
+            if len(files) > MOST_FILES:
+                raise InputError(f"{folder} holds over {MOST_FILES:,} files of code; name a part")
+        found = []
+        for file in files:
+            try:
+                found += [] if file.name.startswith("test_") else self.in_file(file)
+            except (InputError, OSError) as error:
+                self.unreadable[str(file)] = str(error)
+        return list(dict.fromkeys(found))
+
+    def live(self, value: Any) -> list[Definition]:
+        """A module's own definitions, a class, a function, or an instance's class."""
+        if inspect.ismodule(value):
+            own = [
+                v for v in vars(value).values() if _is_code(v) and _package(v) == _package(value)
+            ]
+            return list(dict.fromkeys(map(self._loaded, own)))
+        if _is_code(value):
+            return [self._loaded(value)]
+        definition = self._loaded(type(value))
+        definition.options = getattr(value, "__dict__", {})
+        return [definition]
+
+    def _written(self, source: Source, node: Defined) -> Definition:
+        if node not in self._known:
+            names = sorted({n.id for n in ast.walk(node) if isinstance(n, ast.Name)})
+            self._known[node] = Definition(
+                name=node.name,
+                label=f"{_shortest(source.file)}:{node.name}",
+                node=node,
+                file=source.file,
+                project=self.project,
+                load=lambda: source.lookup(node.name),
+                packages=frozenset(filter(None, map(source.package_of, names))),
+                find_uses=lambda: [self._written(*pair) for pair in _referenced(source, node)],
+                is_class=isinstance(node, ast.ClassDef),
+            )
+        return self._known[node]
+
+    def _loaded(self, value: Any) -> Definition:
+        if value not in self._known:
+            named = _named_by(value)
+            own = [v for v in named if _is_code(v) and _package(v) == _package(value)]
+            self._known[value] = Definition(
+                name=value.__name__,
+                label=f"{value.__module__}:{value.__name__}",
+                node=_parsed(value),
+                project=self.project,
+                load=lambda: value,
+                packages=frozenset(map(_package, [value, *named])),
+                find_uses=lambda: [] if _package(value) == "torch" else [*map(self._loaded, own)],
+                is_class=inspect.isclass(value),
+            )
+        return self._known[value]
+
+
+def _referenced(source: Source, node: Defined) -> Iterator[tuple[Source, Defined]]:
+    for inner in ast.walk(node):
+        found = None
+        if isinstance(inner, ast.Name):
+            found = source.definition(inner.id)
+        elif isinstance(inner, ast.Attribute) and isinstance(inner.value, ast.Name):
+            itself = inner.value.id == source.file.parent.name
+            module = source.imported_source(inner.value.id) or (source if itself else None)
+            found = module.definition(inner.attr) if module else None
+        if found:
+            yield found
+
+
+def _shortest(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def _is_code(value: Any) -> bool:
+    return inspect.isclass(value) or inspect.isroutine(value)
+
+
+def _package(value: Any) -> str:
+    home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
+    return str(home).partition(".")[0]
+
+
+def _named_by(value: Any) -> list[Any]:
+    """The base classes of a live definition, and the globals that its code reads."""
+    members = list(vars(value).values()) if inspect.isclass(value) else [value]
+    found = list(getattr(value, "__mro__", ())[1:-1])
+    for function in filter(inspect.isfunction, members):
+        codes, names = [function.__code__], function.__globals__
+        for code in codes:
+            codes += filter(inspect.iscode, code.co_consts)
+            found += [names[name] for name in code.co_names if name in names]
+    return [v for v in found if _is_code(v) or inspect.ismodule(v)]
+
+
+def _parsed(value: Any) -> Defined | None:
+    """A class that was typed into a notebook has no source, but its methods have."""
+    with suppress(OSError, TypeError, SyntaxError):
+        node = ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
+        return node if isinstance(node, Defined) else None
+    if not inspect.isclass(value):
+        return None
+    methods = [_parsed(member) for member in vars(value).values() if inspect.isfunction(member)]
+    shell = ast.parse(f"class {value.__name__}: pass").body[0]
+    assert isinstance(shell, ast.ClassDef)
+    shell.body += filter(None, methods)
+    return shell

@@ -1,0 +1,118 @@
+"""What a definition sets out to be, judged by its name and its code, never by its outputs."""
+
+import re
+from collections.abc import Iterable
+
+from transformer_conformance.discovery.definitions import Definition
+
+ATTENDING = "attending"
+"""Attention, multi-head attention or a layer; its parameters then show which."""
+
+KIND_OF = dict.fromkeys(
+    ("attention", "multi_head_attention", "encoder_layer", "decoder_layer"), ATTENDING
+)
+"""The components whose kind is not their own name."""
+
+_ATTENTION = r"attention|attn|atten\b|\bmha\b|\bmhsa\b|\bmsa\b|\bsdpa\b|multi ?head"
+_BUILT_IN = r"^(multihead attention|transformer( (en|de)coder( layer)?)?)$"
+_CHORES = (
+    r"\b(test|tests|plot|show|draw|viz|visuali[sz]\w*|display|example|demo|main|run|train|trainer|"
+    r"eval|evaluate|load|save|print|log|config|configs|args|dataset|batch|tokenizer|init|forward\d|"
+    r"backward|grad|derivative|output|outputs|benchmark|check|prepare|split|reshape|transpose)\b"
+)
+_OTHER_MODELS = r"\b(lstm|gru|rnn|conv2d)(\b|cell)"
+BEYOND_THE_PAPER = (
+    r"\b(rms|rmsnorm|rotary|rope|alibi|relative|rel|swiglu|geglu|glu|gated|moe|experts?|additive|"
+    r"bahdanau|luong|sparse|local|sliding|window|linformer|performer|lsh|latent|grouped|gqa|mqa|"
+    r"linear attention|multi query|flash|graph|batch norm|group norm|instance norm|2 ?d|3 ?d)\b"
+)
+
+_BY_NAME = {
+    "beam_search": r"beam ?search|beam ?decod|^beam$",
+    "checkpoint_average": r"(average|avg).*(checkpoint|model)|checkpoint.*(average|avg)",
+    "bleu": r"\bbleu\b",
+    "adam": r"^adam( optimi[sz]er)?$",
+    "label_smoothed_loss": r"label ?smooth|smooth\w*.*(loss|entropy|ce\b)",
+    "learning_rate": r"noam",
+    "causal_mask": (
+        r"(subsequent|subsequence|causal|look ?ahead|no ?pe[ae]k|future|triangular|autoregressive)"
+        r".*mask(ing)?$"
+    ),
+    "positional_encoding": (
+        r"\b(pos|position|positional|positions|sinusoid\w*|timing) ?"
+        r"(enc\w*|emb\w*|signal|table)|^pe$|^sinusoids?$"
+    ),
+    "softmax": r"^((masked|stable|safe|my|np|numpy|custom) )?soft ?max$",
+    "layer_norm": r"layer ?norm\w*( \w+)?$|^(norm|ln|normali[sz]ation( layer)?)$",
+    "dropout": r"^((my|custom) )?dropout( layer)?$",
+    "feed_forward": r"feed ?f(or)?wa?r?d|\b(ffn|pwff|pffn|ff|mlp)\b|p(ositi|oint)\w* ?wise",
+    "embedding": r"\b(embed|embeds|embedder|embeddings?)( (layer|block|module))?$",
+}
+_BY_CODE = {
+    "label_smoothed_loss": (r"loss|criterion", r"smooth"),
+    "learning_rate": (
+        r"\b(rate|lr|sched\w*|opt|optim\w*|warm ?up)\b",
+        r"(?s)warm.*1\.5|1\.5.*warm",
+    ),
+    "beam_search": (r"translat|decod|search", r"(?s)beam.*top_?k"),
+}
+
+
+def words(name: str) -> str:
+    """`MultiHeadAttention` and `multi_head_attention` both give `multi head attention`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)
+    return " ".join(spaced.lower().replace("_", " ").replace(".", " ").split())
+
+
+def says(pattern: str, names: Iterable[str]) -> str:
+    """The first of the identifiers whose words match."""
+    return next((name for name in sorted(names) if re.search(pattern, words(name))), "")
+
+
+def kind_of(definition: Definition) -> str | None:
+    name = words(definition.name)
+    if re.search(_CHORES, name):
+        return None
+    attends = _attends(definition)
+    for kind, pattern in _BY_NAME.items():
+        if re.search(pattern, name) and not (attends and kind in ("feed_forward", "embedding")):
+            return kind if _plausible(kind, definition) else None
+    for kind, (named, written) in _BY_CODE.items():
+        if re.search(named, name) and re.search(written, definition.code, re.IGNORECASE):
+            return kind
+    if not attends or says(_OTHER_MODELS, definition.all_mentions) or re.search("mask$", name):
+        return None
+    if definition.is_class:
+        if not says(r"^(forward|call|encode)$", _methods(definition)):
+            return None
+        has_tokens = says(r"vocab|\bvoc\b|^embedding$|\b(src|tgt) embed", definition.all_mentions)
+        return "transformer" if has_tokens else ATTENDING
+    if re.search(r"^(make|build|create|get) .*(model|transformer|gpt)$", name):
+        return "transformer"
+    return ATTENDING if re.search(rf"({_ATTENTION}|layer|block)( \w+)?$", name) else None
+
+
+def _methods(definition: Definition) -> list[str]:
+    codes = [definition.code, *(used.code for used in definition.uses)]
+    inherited = ["forward"] if says(_BUILT_IN, definition.mentions) or not definition.node else []
+    return inherited + [name for code in codes for name in re.findall(r"def (\w+)", code)]
+
+
+def _attends(definition: Definition) -> bool:
+    names = definition.all_mentions
+    own = says(_ATTENTION, [definition.name])
+    weighs = says(r"soft ?max|^exp2?$|scaled dot", names) or not definition.node
+    has_heads = says(r"^(q|query)\b", names) and says(r"^(k|key)\b", names)
+    takes_parts = definition.is_class and says(_ATTENTION, definition.mentions)
+    return bool(
+        says(_BUILT_IN, names)
+        or (weighs and (own or has_heads or says(_ATTENTION, names)))
+        or (takes_parts and re.search(r"layer|block", words(definition.name)))
+    )
+
+
+def _plausible(kind: str, definition: Definition) -> bool:
+    """Names such as MLP and Embedding are common outside Transformers too."""
+    if kind == "embedding":
+        return not says(r"conv\dd|patch|time|image", [*definition.mentions, definition.name])
+    return kind != "feed_forward" or not says(r"conv2d|class", definition.mentions)
