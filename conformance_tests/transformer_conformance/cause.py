@@ -10,9 +10,11 @@ from transformer_conformance.faults import FAULTS
 class Cause:
     faults: tuple[str, ...]
     through: tuple[str, ...]
-    """The parts that are already blamed for all of these faults."""
+    """The parts that are already blamed for all of these faults, or for one that has no name."""
 
     def to_json(self) -> dict[str, Any]:
+        if not self.faults:
+            return {"through": list(self.through)}
         faults = [FAULTS[name] for name in self.faults]
         return {
             "cause": "; ".join(fault.cause for fault in faults),

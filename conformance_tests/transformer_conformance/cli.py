@@ -16,7 +16,7 @@ Names = list[str] | None
 def verify(
     target: Annotated[
         str | None,
-        Argument(help="adapter.py, adapter.py:name, module:name or a registered name (torch.nn)."),
+        Argument(help="A file, notebook, folder or module, with :Name or without; or torch.nn."),
     ] = None,
     component: Annotated[Names, Option(metavar="NAME", help="Only this component.")] = None,
     check: Annotated[Names, Option(metavar="ID", help="Only this requirement.")] = None,
@@ -26,6 +26,7 @@ def verify(
     seed: Annotated[int, Option(help="The same seed gives the same cases.")] = 0,
     expect: Annotated[Names, Option(metavar="NAME=VALUE", help="Declare a variant.")] = None,
     strict: Annotated[bool, Option("--strict", help="Exit 1 on variant and fragile too.")] = False,
+    timeout: Annotated[float, Option(min=0.1, help="Seconds after which a call has hung.")] = 30,
     json_file: Annotated[Path | None, Option("--json", help="Also write the report here.")] = None,
 ) -> None:
     """Check an implementation against the spec; by default, the bundled PyTorch model.
@@ -35,8 +36,8 @@ def verify(
     from rich.console import Console
 
     from transformer_conformance.render import render_component, render_summary
-    from transformer_conformance.runner import Run
     from transformer_conformance.settings import Settings, declarations
+    from transformer_conformance.worker import run_apart
 
     check_report_path(json_file, "spec_version")
     # The bundled model is not the user's, so their project's declarations are not about it.
@@ -57,7 +58,9 @@ def verify(
         bind=pins,
     )
     console = Console(soft_wrap=True)
-    report = Run(target, settings).report(lambda done: console.print(render_component(done)))
+    report = run_apart(
+        target, settings, timeout, lambda done: console.print(render_component(done))
+    )
     if json_file:
         json_file.write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
     console.print(render_summary(report))

@@ -1,11 +1,13 @@
 """Which catalogued faults, under which variants, reproduce a wrong output."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from transformer_conformance.candidate import Candidate
 from transformer_conformance.component import Check, Regime
-from transformer_conformance.faults import FAULTS, Form
+from transformer_conformance.faults import FAULTS
+from transformer_conformance.faults.fault import Form
 from transformer_conformance.identify import free_variants
 from transformer_conformance.oracle.budget import OUTPUT_UNITS
 from transformer_conformance.probes import Explanation, Probes, searchable
@@ -13,6 +15,8 @@ from transformer_conformance.trial import Trial
 from transformer_spec.variants import Choices
 
 _MOST_FAULTS, _MOST_CHANGES, _KEPT = 3, 6, 3
+_PROGRESS = 0.8
+"""The search gives up once two changes have not cut the distance to this share."""
 _FAR = 0.1
 """A relative distance that rounding never explains, which saves computing a budget."""
 
@@ -46,11 +50,17 @@ def diagnose(
     """
     component = candidate.component
     free = [name for name in free_variants(candidate, choices) if name in choices]
+    searches = [
+        s for s in component.searches if not any(need(candidate, choices) for need in s.needs)
+    ]
     regimes = [
         *check.telling,
-        *(regime for search in component.searches[:1] for regime in search.probes),
+        *(regime for search in searches[:1] for regime in search.probes),
     ]
     probes = Probes(regimes, make_trial)
+    if not probes.seen:  # Code that needs its two sequences equally long can have other faults too.
+        equal = {axis: [5] for axis in ("length", "source")}
+        probes = Probes([{**regime, **equal} for regime in regimes], make_trial)
     if not probes.seen:
         return None
     start = Diagnosis(choices)
@@ -63,8 +73,12 @@ def diagnose(
     inherited = tuple(sorted({name: form for part in parts for name, form in part.faults}.items()))
     beam, tried = [start, Diagnosis({**choices, **known}, inherited)], set[str]()
 
+    distances: dict[str, float] = {}
+
     def distance(diagnosis: Diagnosis) -> float:
-        return probes.distance(diagnosis.explanation())
+        if repr(diagnosis) not in distances:
+            distances[repr(diagnosis)] = probes.distance(diagnosis.explanation())
+        return distances[repr(diagnosis)]
 
     def fits(diagnosis: Diagnosis) -> bool:
         explanation = diagnosis.explanation()
@@ -82,8 +96,12 @@ def diagnose(
                     faults = tuple(sorted([*diagnosis.faults, (fault.id, form)]))
                     yield Diagnosis(diagnosis.choices, faults)
 
+    nearest = [math.inf] * 2
     for _ in range(_MOST_CHANGES):
         beam.sort(key=distance)
+        nearest.append(distance(beam[0]))
+        if nearest[-1] > _PROGRESS * nearest[-3]:
+            break
         best = Diagnosis(probes.fit_numbers(beam[0].explanation(), free).choices, beam[0].faults)
         if fits(best):
             return _pruned(best, choices, fits)

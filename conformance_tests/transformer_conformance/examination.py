@@ -1,7 +1,7 @@
 """One component of one target: binding it, naming its variants and running its checks."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 from transformer_conformance.blame import Blame
@@ -23,7 +23,7 @@ from transformer_conformance.replay import replay
 from transformer_conformance.report import CheckResult, ComponentReport, Finding
 from transformer_conformance.settings import PROFILES, Settings
 from transformer_conformance.targets import Target
-from transformer_conformance.trial import Trial
+from transformer_conformance.trial import Forgiving, Trial
 from transformer_spec.requirements import requirements
 from transformer_spec.variants import VARIANTS, Choices
 
@@ -117,15 +117,19 @@ class Examination:
         given = {}
         for name, others in self.component.inherits.items():
             default = VARIANTS[name].default
-            found = (
-                self.siblings[o].choices.get(name, default) for o in others if o in self.siblings
-            )
+            found = (self._given_by(o).get(name, default) for o in others if o in self.siblings)
             fallback = self.entry.settled.get(name, self.expected.get(name, default))
             given[name] = next((value for value in found if value != default), fallback)
         # Close variants are told apart best in a precise dtype, whichever is to be judged.
         dtypes = [DTYPES[self.library.dtypes[0]], judged_as(self.main_dtype)]
         with quiet(), step(self._name), self.library.seeded(0):
             return identify(self._candidate, dtypes, given, self.expected)
+
+    def _given_by(self, name: str) -> Choices:
+        """A sibling's variants, behind its faults too, unless finding those needs this component."""
+        sibling = self.siblings[name]
+        circular = self.component.name in sibling.component.parts
+        return sibling.choices if circular else sibling.blame.as_part().choices
 
     @cached_property
     def _candidate(self) -> Candidate | Exception:
@@ -158,14 +162,21 @@ class Examination:
                 requirement=requirement, dtype=dtype, status="not run", reason=reason
             )
 
-        found = self.explore(candidate, check, dtype, Explanation(self._identified))
+        # A crash that GEN-1 reports would hide what the other checks can find at other sizes.
+        shape = [job for job in self.jobs() if job[0].requirement == "GEN-1" != requirement]
+        crashes = any(
+            f and f.message.startswith("raises")
+            for f in (self.result(*job).finding for job in shape)
+        )
+        kind = Forgiving if crashes else Trial
+        found = self.explore(candidate, check, dtype, Explanation(self._identified), kind=kind)
         example = found.broken or found.excused
         cause = self.blame.cause(candidate, check, dtype, example) if example else None
-        unexplained = found.broken and check.is_formula and dtype == self.main_dtype and not cause
-        if unexplained and self.entry.tentative:
+        wrong = found.broken and check.is_formula and dtype == self.main_dtype
+        if wrong and self.entry.tentative and not cause:
             raise Unverifiable(self.entry.tentative)
         status = "broken" if example else "passed" if found.cases else "not run"
-        if status == "not run" and check.is_formula and dtype == self.main_dtype:
+        if status == "not run" and check.is_formula and dtype == self.main_dtype and not crashes:
             status = "unverified"
         return CheckResult(
             requirement=requirement,
@@ -178,15 +189,23 @@ class Examination:
         )
 
     def explore(
-        self, candidate: Candidate, check: Check, dtype: str | None, explanation: Explanation
+        self,
+        candidate: Candidate,
+        check: Check,
+        dtype: str | None,
+        explanation: Explanation,
+        shrink: bool = True,
+        kind: Callable[..., Trial] = Trial,
     ) -> Exploration:
         oracle = Oracle(self.component.formula, explanation.choices, explanation.faults)
 
         def make_trial(draw: Draw) -> Trial:
-            return Trial(candidate, oracle, judged_as(dtype), draw, self.expected)
+            return kind(candidate, oracle, judged_as(dtype), draw, self.expected)
 
         job = f"{self.settings.seed} {self.component.name} {check.requirement} {dtype}"
-        return explore(check, make_trial, PROFILES[self.settings.profile], zlib.crc32(job.encode()))
+        return explore(
+            check, make_trial, PROFILES[self.settings.profile], zlib.crc32(job.encode()), shrink
+        )
 
     def parts(self) -> dict[str, "Examination"]:
         """The innermost first."""
@@ -209,10 +228,17 @@ class Examination:
         if dtype != main and self._is_broken(check, main):
             return f"in other dtypes, being broken in {main}"
         for formula in () if candidate.unmatched else self.component.checks:
-            if self.entry.tentative and formula.is_formula and check is not formula:
-                unsure = self.formula_result().status == "unverified"
-                if unsure and not (check.weight_free and dtype == main):
-                    return f"{formula.requirement} must hold first"
+            others = (
+                formula.is_formula
+                and check is not formula
+                and (check.after_formula or self.entry.tentative)
+            )
+            if (
+                others
+                and self.formula_result().status == "unverified"
+                and not (check.weight_free and dtype == main)
+            ):
+                return f"{formula.requirement} must hold first"
             if check.after_formula and formula.is_formula and self._is_broken(formula, dtype):
                 where = "" if self._is_broken(formula, main) else f" in {dtype}"
                 return f"{formula.requirement} must hold first{where}"

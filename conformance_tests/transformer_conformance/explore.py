@@ -12,7 +12,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 
 from transformer_conformance.component import Check, Regime
 from transformer_conformance.draw import Draw
-from transformer_conformance.findings import Uninformative, Violation
+from transformer_conformance.findings import Raised, Uninformative, Violation
 from transformer_conformance.trial import Trial
 
 _SHRINK_ATTEMPTS = 60
@@ -43,17 +43,18 @@ class _Enough(BaseException):
 
 
 def explore(
-    check: Check, make_trial: Callable[[Draw], Trial], cases: int, seed: int
+    check: Check, make_trial: Callable[[Draw], Trial], cases: int, seed: int, shrink: bool = True
 ) -> Exploration:
     found = Exploration()
     for index, regime in enumerate(check.regimes):
         # Hypothesis always begins with the simplest case, which can show little.
         count = 1 + math.ceil(cases * check.effort)
+        found.attempts = 0 if shrink else _SHRINK_ATTEMPTS
         _explore_regime(check, regime, make_trial, count, seed + index, found)
         if found.broken:
             # Distinct sizes help to find a fault, but the smallest case need not have them.
             relaxed = {label: options for label, options in regime.items() if label != "sizes"}
-            if relaxed != regime:
+            if relaxed != regime and shrink:
                 found.attempts = 0
                 _explore_regime(check, relaxed, make_trial, _SHRINK_ATTEMPTS // 2, seed, found)
             break
@@ -98,6 +99,9 @@ def _explore_regime(
         except Uninformative as reason:
             found.uninformative = str(reason)
         except Violation as violation:
+            if isinstance(violation, Raised) and trial.forgives_crashes:
+                found.uninformative = "GEN-1 must hold first"
+                return
             example = Counterexample(
                 violation, trial.draw.picks, (sum(trial.draw.sizes), sum(indices))
             )

@@ -91,8 +91,16 @@ class Probes:
     def _errors(self, explanation: Explanation) -> Array:
         """Relative to each probe's size, so that all weigh the same."""
         oracle = Oracle(self._formula, explanation.choices, explanation.faults)
-        errors = [
-            (oracle.output(case) - got) / (np.linalg.norm(got) or 1) for case, got in self.seen
-        ]
+        try:
+            errors = [
+                (oracle.output(case) - got) / (np.linalg.norm(got) or 1) for case, got in self.seen
+            ]
+        except (
+            ValueError,
+            IndexError,
+            KeyError,
+            AttributeError,
+        ):  # A fault that fits no such case.
+            errors = [np.full(got.shape, np.inf) for _, got in self.seen]
         joined: Array = np.concatenate(errors, axis=None)
         return np.nan_to_num(joined, nan=1e9, posinf=1e9, neginf=1e9)

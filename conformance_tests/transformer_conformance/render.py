@@ -61,36 +61,54 @@ def _details(report: ComponentReport) -> Iterator[str]:
         yield "variants   " + ", ".join(f"{name}={v}" for name, v in report.variants.items())
     if report.reason:
         yield f"because    {report.reason}"
-    alike = defaultdict(list)
-    for finding in sorted(report.findings, key=_lesser):
-        alike[finding.message].append(finding)
+    findings = sorted(report.findings, key=_lesser)
+    causes = {f.message: f.cause for f in reversed(findings) if f.cause}
+    alike, inherited = defaultdict(list), defaultdict(list)
+    for finding in findings:
+        cause = finding.cause or causes.get(finding.message)
+        if cause and cause.through:
+            inherited[cause].append(finding)
+        else:
+            alike[cause or finding.message].append(finding)
     for findings in alike.values():
         yield from describe(findings)
+    for cause, findings in inherited.items():
+        names = ", ".join(dict.fromkeys(finding.requirement for finding in findings))
+        faults = f" [{', '.join(cause.faults)}]" * bool(cause.faults)
+        yield f"through    {', '.join(cause.through)}{faults}: {findings[0].verdict} {names}"
     skipped = defaultdict(list)
     for check in report.checks:
-        if check.status == "not run" and check.reason != report.reason:
+        if (
+            check.status == "not run"
+            and check.reason != report.reason
+            and not check.reason.startswith("in other dtypes")
+        ):
             skipped[check.reason].append(check.requirement)
-    for reason, names in skipped.items():
-        yield f"not run    {', '.join(dict.fromkeys(names))}: {reason}"
+    if skipped:
+        parts = (f"{', '.join(dict.fromkeys(names))}: {why}" for why, names in skipped.items())
+        yield f"not run    {'; '.join(parts)}"
 
 
-def _lesser(finding: Finding) -> tuple[bool, bool]:
-    return finding.verdict != "fails", requirements()[finding.requirement].level != "MUST"
+def _lesser(finding: Finding) -> tuple[bool, bool, bool]:
+    """A component's own formula says more than the laws that follow from it."""
+    level, general = (
+        requirements()[finding.requirement].level,
+        finding.requirement[:3] in ("GEN", "MSK"),
+    )
+    return finding.verdict != "fails", level != "MUST", general and finding.requirement != "GEN-7"
 
 
 def describe(findings: list[Finding]) -> Iterator[str]:
-    """Findings that say the same thing are told once."""
+    """Findings that say the same thing, or have the same cause, are told once."""
     first = findings[0]
     yield f"{first.requirement:<10} {first.message}"
     others = [f.requirement for f in findings if f.requirement != first.requirement]
-    rows = [("fragile", first.note), ("also in", ", ".join(dict.fromkeys(others)))]
-    cause = first.cause
-    if cause and cause.through:
-        rows.append(("through", f"{', '.join(cause.through)} [{', '.join(cause.faults)}]"))
-    else:
-        for fault in (FAULTS[name] for name in cause.faults) if cause else ():
-            rows += [("cause", f"{fault.cause} [{fault.id}]"), ("remedy", fault.remedy)]
-        rows += [("smallest", first.smallest), ("replay", first.replay)]
+    rows = [("fragile", first.note)]
+    cause = next((finding.cause for finding in findings if finding.cause), None)
+    for fault in (FAULTS[name] for name in cause.faults) if cause else ():
+        rows += [("cause", f"{fault.cause} [{fault.id}]"), ("remedy", fault.remedy)]
+    rows += [("also in", ", ".join(dict.fromkeys(others)))]
+    rows += [("smallest", first.smallest), ("replay", first.replay)]
     yield from (f"{'':<10} {label:<9}{text}" for label, text in rows if text)
 
 

@@ -4,6 +4,8 @@ import math
 from typing import Any
 
 from transformer_conformance.cases import Case
+from transformer_conformance.component import Regime
+from transformer_conformance.draw import DISTINCT
 from transformer_conformance.dtypes import Array
 from transformer_conformance.findings import Uninformative, WrongParameters
 from transformer_conformance.trial import Trial
@@ -13,6 +15,13 @@ STATES = ("batch", "length", "d_model")
 
 SHORT_LIMIT = 32
 """`max_length` in all cases but the long ones."""
+
+BLANK: Regime = {
+    **DISTINCT,
+    "least width": [8],
+    "padding": ["none"],
+    "blank vector": ["sums to zero", "zero"],
+}
 
 SCALES = {"ordinary": 1.0, "tiny": 1e-2, "minute": 1e-5}
 """The size of a case's activations. Small variances let the norm's eps show."""
@@ -73,6 +82,15 @@ def draw_weights(trial: Trial, config: Config, scale: float = 1) -> dict[str, Ar
 
 def draw_scale(trial: Trial) -> float:
     return SCALES[trial.draw.directed("scale", "ordinary")]
+
+
+def with_blank(trial: Trial, x: Array) -> Array:
+    """If directed, the first real position holds what some code mistakes for padding."""
+    if kind := trial.draw.directed("blank vector", None):
+        x = x.copy()
+        x[:, 0] = 0
+        x[:, 0, :2] = (1, -1) if kind == "sums to zero" else 0
+    return x
 
 
 def draw_states(trial: Trial, least_width: int = 1, even: bool = False) -> Case:

@@ -14,6 +14,8 @@ from typing import Any
 
 from transformer_conformance.discovery.definitions import SUFFIXES, Definition, Finder
 from transformer_conformance.dtypes import DTYPES
+from transformer_conformance.findings import Raised
+from transformer_conformance.pulse import target_code
 from transformer_conformance.settings import require_known
 from transformer_spec import Adapter, InputError
 from transformer_spec.errors import torch_extra
@@ -146,11 +148,11 @@ def _importing(place: str, folder: Path) -> Iterator[None]:
         sys.path.insert(0, str(folder.resolve()))
     writes, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
-        with torch_extra():
+        with target_code(), torch_extra():
             yield
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:
+    except Raised as raised:
+        if isinstance(error := raised.__cause__, InputError):
+            raise error from None
         raise InputError(f"cannot import {place}: {type(error).__name__}: {error}") from error
     finally:
         sys.dont_write_bytecode = writes

@@ -51,6 +51,8 @@ class NativePredictor:
 
     def __init__(self, model: ToyModel, sentences: Sequence[int], library: Library) -> None:
         self._model, self._sentences, self._library = model, sentences, library
+        self.parents: list[list[int]] = []
+        """Those given to each call of `step`."""
         self.vocab_size = END + 1 + model.words
         self._rows: list[tuple[int, tuple[int, ...]]] | None = None
 
@@ -68,6 +70,7 @@ class NativePredictor:
 
     def step(self, parents: Any, tokens: Any, /) -> Any:
         parents, tokens = (self._library.numpy(x).astype(int).tolist() for x in (parents, tokens))
+        self.parents.append(parents)
         if self._rows is None:
             self._rows = [(self._sentences[parent], ()) for parent in parents]
         else:

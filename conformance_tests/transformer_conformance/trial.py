@@ -29,6 +29,8 @@ _SHORT = 64
 
 
 class Trial:
+    forgives_crashes = False
+
     def __init__(
         self, candidate: Candidate, oracle: Oracle, dtype: DType, draw: Draw, expected: Choices
     ) -> None:
@@ -173,6 +175,12 @@ class Trial:
         """Randomness would break every law. It is a fault of its own, which the formula reports."""
         if not self.is_repeatable(EVALUATION):
             raise Uninformative("its output is random in evaluation mode")
+
+
+class Forgiving(Trial):
+    """For code that is known to raise at some sizes: those cases do not count."""
+
+    forgives_crashes = True
 
 
 def _rough(number: float) -> str:

@@ -96,7 +96,8 @@ class Failures:
     def note(self, tried: object, error: Exception | None, guessed: Sequence[str] = ()) -> None:
         if isinstance(error, Raised) and error.is_fatal:
             raise error
-        self.first = self.first or (error and (str(tried), error))
+        if error and not self.first:
+            self.first = str(tried), error
         self.unknown += guessed
 
     def verdict(self) -> Unverifiable:

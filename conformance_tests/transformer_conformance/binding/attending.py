@@ -127,11 +127,11 @@ def _component(attempt: Attempt, bench: Bench) -> str:
         return subject.pin.component
     with suppress(Mismatch):
         found = pattern(groups_of(bench, attempt.call))
-    if found in _BY_PATTERN and (found != "AAF" or attempt.call.takes("key")):
-        if "layers" not in attempt.recipe.taken or not _is_stack(attempt):
-            return _BY_PATTERN[found]
+    stack = _is_stack(attempt)
+    if found in _BY_PATTERN and (found != "AAF" or attempt.call.takes("key")) and not stack:
+        return _BY_PATTERN[found]
     name = words(subject.definition.name)
-    if _is_stack(attempt) or not re.search(r"att|mh|msa|head|layer|block", name):
+    if stack or not re.search(r"att|mh|msa|head|layer|block", name):
         raise NoComponent("a stack, checked through its layers and its model")
     if re.search(r"att|mh|msa|head", name) and "F" not in found:
         return "multi_head_attention"

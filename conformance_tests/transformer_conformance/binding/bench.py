@@ -124,7 +124,7 @@ class Bench:
 
     def is_causal(self, call: Call) -> bool:
         reach = self.influence(call, "query")
-        return reach is not None and not np.triu(reach, 1).any() and np.tril(reach, -1).any()
+        return reach is not None and not np.triu(reach, 1).any() and bool(np.tril(reach, -1).any())
 
     def _randomise(self) -> None:
         own, width = self.library.parameters(self.built.module), self.config.d_model

@@ -9,6 +9,7 @@ from transformer_conformance.binding.attempts import Binding, NoComponent
 from transformer_conformance.binding.attending import bind_attending
 from transformer_conformance.binding.loss import bind_loss
 from transformer_conformance.binding.model import bind_model
+from transformer_conformance.binding.others import bind_adam, bind_average, bind_bleu
 from transformer_conformance.binding.pins import SKIP, Pin, advice
 from transformer_conformance.binding.pointwise import bind_pointwise
 from transformer_conformance.binding.positions import bind_causal_mask, bind_positions
@@ -44,11 +45,14 @@ _BINDERS: dict[str, Callable[[Subject, Arrangements], Binding]] = {
     "transformer": bind_model,
     "label_smoothed_loss": bind_loss,
     "learning_rate": bind_schedule,
+    "adam": bind_adam,
     "beam_search": bind_search,
+    "checkpoint_average": bind_average,
+    "bleu": bind_bleu,
 }
-"""Parts come before what may be built from them."""
 
 _OTHER_LIBRARIES = {"tensorflow", "keras", "jax", "flax", "haiku", "mxnet", "paddle", "mlx"}
+_WHOLE = r"transformer$|gpt|seq2seq|model$|encoder decoder|\blm$"
 _INVERSION = r"~|logical_not|== *(0|False)|\b1(\.0?)? *- |masked_fill|where|\bnot\b|\.eq\(0"
 
 
@@ -113,13 +117,15 @@ class Binder:
             return "not from the paper"
         if kind == "transformer" and not pinned and (whole := self._covering(definition)):
             return f"checked through {whole}"
+        if kind in ("bleu", "beam_search") and not pinned:
+            callers = [d for d in self.users(definition) if self.kinds[d] == kind]
+            if bound := self._bound(callers):
+                return f"checked through {bound[0].entry.name}"
         try:
             if other := _OTHER_LIBRARIES & definition.all_packages:
                 raise Unverifiable(
                     f"it is written in {min(other)}; NumPy and PyTorch are supported"
                 )
-            if kind not in _BINDERS:
-                raise Unverifiable("this component needs an adapter (see docs/adapters.md)")
             subject = self._subject(definition, kind)
             with step(definition.label), quiet(), subject.library.seeded(0):
                 return _BINDERS[kind](subject, self._known)
@@ -187,9 +193,10 @@ class Binder:
                 component = layer
                 if not fatal and not re.search("layer|block", name):
                     return "a stack, checked through its layers and its model"
-        elif kind == "transformer" and not fatal and not self._pin(definition).component:
-            if not re.search(r"transformer$|gpt|seq2seq|model$|encoder decoder|\blm$", name):
-                return "a part of a model that does not run alone"
+        elif kind == "transformer" and not (
+            fatal or self._pin(definition).component or re.search(_WHOLE, name)
+        ):
+            return "a part of a model that does not run alone"
         return Entry(
             component=component,
             target=definition.label,

@@ -141,8 +141,9 @@ def setting_roles(parameter: Parameter, kind: str) -> list[str | Fixed] | None:
     roles = size_roles(name, kind)
     usual = [] if roles[:1] in (("smoothing",), ("dropout",), ("pad",)) else usual_values(name)
     if required:
-        return [*(usual or roles)]
-    numeric = default is None or isinstance(default, int | float)
+        return [*(usual or roles), *[Fixed(None)] * (roles == ("dropout",))]
+    # An optional dropout with no default is as often a module as a rate.
+    numeric = (default is None and roles != ("dropout",)) or isinstance(default, int | float)
     if not usual and (roles == ("device",) or (roles and numeric and roles[0] != "ratio")):
         return [*roles, *([Fixed(default)] if len(roles) > 1 else [])]
     return None

@@ -71,7 +71,8 @@ class MaskForm:
         order = [_AXES.index(axis) for axis in re.findall("[a-z]+", self.shape)]
         rest = [place for place in range(4) if place not in order]
         shape = [np.prod([sizes[a] for a in axis.split("*")]) for axis in self.shape.split(", ")]
-        return full.transpose(*rest, *order)[(0,) * len(rest)].reshape(shape)
+        arranged: Array = full.transpose(*rest, *order)[(0,) * len(rest)]
+        return arranged.reshape(shape)
 
 
 PER_QUERY = [MaskForm(encoding, shape) for shape in _PER_QUERY for encoding in ENCODINGS]

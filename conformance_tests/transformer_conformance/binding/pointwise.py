@@ -45,7 +45,15 @@ def _bind(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
         settled = _gain(attempt, bench)
     elif kind == "dropout" and not attempt.subject.definition.is_class:
         raise Unverifiable("a dropout function has no mode to switch; write an adapter")
-    binding = as_block(attempt, bench, kind, of_one_array(call), known, settled=settled)
+    binding = as_block(
+        attempt,
+        bench,
+        kind,
+        of_one_array(call),
+        known,
+        settled=settled,
+        called=str(call).replace("=query", ""),
+    )
     output = bench.run(call)
     narrower = output is None or output.shape[-1] != bench.config.d_model
     return Binding(binding.entry, binding.recipe, binding.blemishes + 8 * narrower)

@@ -77,15 +77,16 @@ def _ways(subject: Subject, built: Built) -> Iterator[Way]:
     own = built.parameters()
     inputs = {}
     for place, parameter in enumerate(own):
-        roles = hints.size_roles(parameter.name, subject.kind)
+        hinted = hints.size_roles(parameter.name, subject.kind)
         required = parameter.default is parameter.empty
         if parameter.name in subject.pinned:
             continue
-        if roles[:1] in (("max_length",), ("length",)):
+        if hinted[:1] in (("max_length",), ("length",)):
             inputs[parameter.name] = ["length", "positions"][: 1 + ("pos" in parameter.name)]
-        elif (required and (
-            not subject.options(parameter) or (not place and subject.definition.is_class)
-        )) or (
+        elif (
+            required
+            and (not subject.options(parameter) or (not place and subject.definition.is_class))
+        ) or (
             required
             and hints.matches(r".*(put|puts|emb|embeddings?|tgt|trg|seq)|x", parameter.name)
             and not place
@@ -133,7 +134,12 @@ def _position_bindings(failures: Failures, known: Arrangements) -> Iterator[Bind
                     continue
                 if table.shape == other.shape and np.array_equal(table, other):
                     axes = [a for a in range(table.ndim - 1) if np.ptp(table, axis=a).any()]
-                    long = [a for a in range(table.ndim - 1) if table.shape[a] >= LENGTH]
+                    long = [
+                        a
+                        for a in range(table.ndim - 1)
+                        if table.shape[a] in (LENGTH, config.max_length)
+                        or table.shape[a] > config.max_length
+                    ]
                     if not long:
                         continue
                     adapt, sound = partial(_add_table, way, long[0]), axes == long[:1]

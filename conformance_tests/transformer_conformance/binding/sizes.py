@@ -42,7 +42,9 @@ class Sizes:
         taken: set[str],
         extra: Mapping[str, Any],
     ) -> None:
-        self.config, self.device, self.extra = config, device, extra
+        self.config: Config = config
+        self.device: str = device
+        self.extra = extra
         self._kind, self._pinned, self._taken = kind, pinned, taken
         self.reads = 0
         self.derived: dict[Any, Any] = {}

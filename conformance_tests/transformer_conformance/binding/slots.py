@@ -1,6 +1,6 @@
 """Giving each group of parameters the name that the spec has for its place."""
 
-import os
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -26,6 +26,12 @@ _SPOKEN = {"A": "attention", "F": "feed-forward", "T": "tokens", "P": "positions
 def pattern(groups: Sequence[Group]) -> str:
     """The kinds in order, without the norms."""
     return "".join(group.kind for group in groups if group.kind != "N")
+
+
+def common_owner(names: Sequence[str]) -> list[str]:
+    """The path of the innermost module that holds all these parameters."""
+    columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return [same[0] for same in itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)]
 
 
 def name_slots(component: str, groups: Sequence[Group]) -> Slots:
@@ -75,7 +81,7 @@ def _model(groups: Sequence[Group]) -> Slots:
         slots |= zip((name, f"source_{name}"), reversed(tables), strict=False)
     if len(output) > 1 or (found[2] and not output):
         raise _unlike(groups)
-    return slots | {"output": table for table in output}
+    return slots | dict(zip(["output"], output, strict=False))
 
 
 def _norms(
@@ -98,7 +104,7 @@ def _norms(
         for place, (name, sublayer) in enumerate(zip(names, sublayers, strict=True)):
             if gap := left[place + (not before)]:
                 norm = slots[f"{name}_norm"] = gap.pop(-1 if before else 0)
-                kinship += os.path.commonprefix([norm.names[0], sublayer.names[0]]).count(".")
+                kinship += len(common_owner([norm.names[0], sublayer.names[0]]))
         owned = len(slots)
         for place, (ends, begins) in edges.items():
             gap = left[place]

@@ -1,6 +1,5 @@
 """A definition's parameters under the spec's names, at any size."""
 
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,7 +16,7 @@ from transformer_conformance.binding.projections import (
     turned,
 )
 from transformer_conformance.binding.recipe import PROBE, Built
-from transformer_conformance.binding.slots import Slots, name_slots
+from transformer_conformance.binding.slots import Slots, common_owner, name_slots
 from transformer_conformance.dtypes import Array
 from transformer_spec import Config
 
@@ -73,7 +72,7 @@ class Weights:
         """`ids` gives the code's id for each of the spec's."""
         config, library = built.sizes.config, built.library
         values = {name: library.numpy(p) for name, p in library.parameters(built.module).items()}
-        slots, found = self._slots(config), {}
+        slots, found = self._slots(config), dict[str, Array]()
         for slot, part in slots.items():
             own = self._leaves(slot, part, values, config.heads, library.name == "torch")
             if part.kind == "T" and ids is not None:
@@ -136,8 +135,8 @@ def _kind(slot: str) -> str:
 
 
 def _own_names(part: Group) -> tuple[str, ...]:
-    prefix = os.path.commonprefix(part.names).rpartition(".")[0]
-    return tuple(name.removeprefix(prefix).lstrip(".") for name in part.names)
+    depth = len(common_owner(part.names))
+    return tuple(name.split(".", depth)[-1] for name in part.names)
 
 
 def _shared(slots: Slots) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from transformer_conformance.checks import dropout, general, masking, needs, sof
 from transformer_conformance.checks.masking import MASKED, UNMASKED
 from transformer_conformance.component import Check, Component, Regime, Search, call_block
 from transformer_conformance.draw import DISTINCT
-from transformer_conformance.findings import Uninformative, Unverifiable, Violation
+from transformer_conformance.findings import Raised, Uninformative, Unverifiable, Violation
 from transformer_conformance.masks import (
     Masking,
     always_causal,
@@ -21,7 +22,13 @@ from transformer_conformance.masks import (
     real_queries,
     sight,
 )
-from transformer_conformance.strategies import draw_config, draw_scale, draw_weights
+from transformer_conformance.strategies import (
+    BLANK,
+    draw_config,
+    draw_scale,
+    draw_weights,
+    with_blank,
+)
 from transformer_conformance.trial import Trial
 from transformer_reference.substitution import Reference
 from transformer_spec import Block
@@ -85,6 +92,14 @@ def _weights_are_a_distribution(trial: Trial) -> None:
     softmax.require_zero_where_masked(weights, allowed[:, None])
 
 
+def _refuses_stray_values(trial: Trial) -> None:
+    case = trial.case()
+    longer = np.concatenate([case["value"], case["value"][:, :, :1]], axis=2)
+    with suppress(Raised):
+        trial.call(case.changed({"value": longer}))
+        raise Violation("accepts more values than keys")
+
+
 def _draw_multi_head(trial: Trial) -> Case:
     masks, batch = Masking.draw(trial), trial.draw.size("batch", 3)
     (rows, columns), queries, keys = _lengths(trial, masks)
@@ -96,6 +111,7 @@ def _draw_multi_head(trial: Trial) -> Case:
     if rows != columns or wrapping.has_norm(trial.choices):
         for name in ("key", "value")[: trial.candidate.interface.arity - 1]:
             arguments[name] = size * trial.normal(batch, keys, config.d_model)
+    arguments = {name: with_blank(trial, x) for name, x in arguments.items()}
     keywords, axes = masks.fill(trial, (batch, queries, keys), ("batch", rows, columns))
     axes |= {name: ("batch", rows if name == "query" else columns, "d_model") for name in arguments}
     return Case(
@@ -182,6 +198,7 @@ COMPONENTS = [
             *general.CALLS,
             general.formula("ATT-1", *_VALUES, {**softmax.LONG, **_SELF, "d_k": [16, 32, 64]}),
             Check("ATT-2", _weights_are_a_distribution, [MASKED, softmax.VARIED], dtypes="every"),
+            Check("ATT-3", _refuses_stray_values, [UNMASKED], effort=0.25),
             *_SHARED,
         ],
     ),
@@ -198,7 +215,7 @@ COMPONENTS = [
         checks=[
             general.PARAMETERS,
             *general.CALLS,
-            general.formula("MHA-1", *_VALUES),
+            general.formula("MHA-1", *_VALUES, BLANK),
             general.LEARNS,
             *_SHARED,
             dropout.OFF_IN_EVALUATION,

@@ -153,6 +153,18 @@ def _stops_at_the_limit(trial: Trial) -> None:
             )
 
 
+def never_reorders(trial: Trial) -> bool:
+    """Whether a search that steps a model's state always extends each row by itself."""
+    task = _draw_task(trial)
+    predictor = NativePredictor(task.model, [0], trial.candidate.library)
+    with target_code():
+        trial.candidate.build(Case({}).config).call(
+            predictor, task.lengths[:1], task.beam, task.alpha
+        )
+    later = predictor.parents[2:]
+    return bool(later) and all(parents == list(range(len(parents))) for parents in later)
+
+
 def _observe(make_trial: Callable[[Regime], Trial]) -> Choices:
     """The first variants to explain many searches, and by the exact stopping rule if any does."""
     regimes = [{**_MANY, "sentences": [40], "beam": [k], "alpha": [a]} for k, a in _PROBES]

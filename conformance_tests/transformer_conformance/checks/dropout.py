@@ -181,7 +181,7 @@ def _replay(trial: Trial, case: Case) -> None:
         ref = ref.replacing([("residual", with_dropout), ("stack_input", with_dropout)])
         return trial.candidate.component.formula(ref, case, choices)
 
-    budget = Oracle(formula, trial.choices).output_budget(case, trial.dtype)
+    budget = Oracle(formula, trial.choices, trial.oracle.faults).output_budget(case, trial.dtype)
     message = "in training, the output differs from the reference with the same features dropped"
     trial.require_close(budget, {OUTPUT: output}, message)
 

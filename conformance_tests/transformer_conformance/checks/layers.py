@@ -23,11 +23,13 @@ from transformer_conformance.masks import (
     sight,
 )
 from transformer_conformance.strategies import (
+    BLANK,
     STATES,
     draw_config,
     draw_scale,
     draw_states,
     draw_weights,
+    with_blank,
 )
 from transformer_conformance.trial import Trial
 from transformer_reference.substitution import Reference
@@ -83,7 +85,7 @@ def _draw_layer(trial: Trial) -> Case:
     draw, masks, scale = trial.draw, Masking.draw(trial), draw_scale(trial)
     batch, length = draw.size("batch", 3), draw.size("length", 5)
     config = draw_config(trial, length=length, least_width=LEAST_WIDTH)
-    arguments = {"x": scale * trial.normal(batch, length, config.d_model)}
+    arguments = {"x": with_blank(trial, scale * trial.normal(batch, length, config.d_model))}
     keywords, axes = masks.fill(trial, (batch, length, length), ("batch", "length", "length"))
     axes["x"] = STATES
     if trial.candidate.component.name == "decoder_layer":
@@ -128,7 +130,7 @@ def _layer(name: str, requirement: str, **own: Any) -> Component:
         checks=[
             general.PARAMETERS,
             *general.CALLS,
-            general.formula(requirement, UNMASKED, MASKED, TINY, STRIDED, effort=0.5),
+            general.formula(requirement, UNMASKED, MASKED, TINY, STRIDED, BLANK, effort=0.5),
             general.gradients({**MASKED, **WIDE}, {**STRIDED, **WIDE}, effort=0.25),
             general.LEARNS,
             general.paths({**MASKED, **even}, {**masking.BIASED, **even}, effort=0.5),

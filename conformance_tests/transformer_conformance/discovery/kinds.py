@@ -56,6 +56,12 @@ _BY_CODE = {
     ),
     "beam_search": (r"translat|decod|search", r"(?s)beam.*top_?k"),
 }
+_COMPUTES = {
+    "bleu": (r"^(exp|pow|prod)$", r"counter|n ?grams?|defaultdict"),
+    "label_smoothed_loss": (r"\blog|kl ?div|entropy|nll",),
+    "beam_search": (r"top ?k|sort|argmax|argpartition|heap",),
+}
+"""What sets the thing itself apart from a wrapper, a helper or a stub that bears its name."""
 
 
 def words(name: str) -> str:
@@ -79,7 +85,7 @@ def kind_of(definition: Definition) -> str | None:
             return kind if _plausible(kind, definition) else None
     for kind, (named, written) in _BY_CODE.items():
         if re.search(named, name) and re.search(written, definition.code, re.IGNORECASE):
-            return kind
+            return kind if _plausible(kind, definition) else None
     if not attends or says(_OTHER_MODELS, definition.all_mentions) or re.search("mask$", name):
         return None
     if definition.is_class:
@@ -113,6 +119,8 @@ def _attends(definition: Definition) -> bool:
 
 def _plausible(kind: str, definition: Definition) -> bool:
     """Names such as MLP and Embedding are common outside Transformers too."""
+    if kind in _COMPUTES:
+        return all(says(pattern, definition.all_mentions) for pattern in _COMPUTES[kind])
     if kind == "embedding":
         return not says(r"conv\dd|patch|time|image", [*definition.mentions, definition.name])
     return kind != "feed_forward" or not says(r"conv2d|class", definition.mentions)

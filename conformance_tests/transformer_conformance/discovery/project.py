@@ -10,11 +10,16 @@ import __future__
 
 import ast
 import builtins
+import io
 import itertools
+import shutil
 import sys
+import tempfile
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager, redirect_stdout
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
@@ -52,6 +57,12 @@ class Project:
         self.globals: Globals | None = None
         self._sources: dict[Path, Source] = {}
 
+    @cached_property
+    def _scratch(self) -> str:
+        folder = tempfile.mkdtemp(prefix="tspec-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
     def source(self, path: Path) -> Source:
         path = path.resolve()
         if path.name == "__init__.py":
@@ -62,9 +73,11 @@ class Project:
 
     @contextmanager
     def using(self, values: Globals) -> Iterator[None]:
+        """The code runs in a scratch folder, and what it prints is dropped."""
         before, self.globals = self.globals, values
         try:
-            yield
+            with chdir(self._scratch), redirect_stdout(io.StringIO()):
+                yield
         finally:
             self.globals = before
 

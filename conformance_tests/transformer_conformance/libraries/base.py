@@ -68,3 +68,6 @@ class Library(Protocol):
 
     def uses(self, module: Any, call: Callable[[], object]) -> list[str]:
         """The names of the module's parameters, each time that `call` computes with one."""
+
+    def makes_parameters(self, call: Callable[[], object]) -> bool:
+        """Whether `call` creates any, as far as the library can tell."""

@@ -96,6 +96,9 @@ class NumPyLibrary:
     def constructing(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def makes_parameters(self, call: Callable[[], object]) -> bool:
+        return False
+
     def uses(self, module: Any, call: Callable[[], object]) -> list[str]:
         slots = [(name, holder, key, holder[key]) for name, holder, key in _real_arrays(module)]
         used: list[str] = []
@@ -117,7 +120,7 @@ class _Recorded(np.ndarray[Any, Any]):
     record: Callable[[], None] | None = None
 
     @property
-    def __array_priority__(self) -> float:  # type: ignore[override]
+    def __array_priority__(self) -> float:
         return 2.0 if self.record else 1.0
 
     def __array_finalize__(self, source: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from transformer_conformance.dtypes import Array, DType
@@ -121,6 +122,12 @@ class TorchLibrary:
             yield
         finally:
             torch._C._set_deterministic_algorithms(was, warn_only=warned)
+
+    def makes_parameters(self, call: Callable[[], object]) -> bool:
+        made: list[str] = []
+        with register_module_parameter_registration_hook(lambda _, name, __: made.append(name)):
+            call()
+        return bool(made)
 
     def uses(self, module: Any, call: Callable[[], object]) -> list[str]:
         with _Recorder({id(p): name for name, p in self.parameters(module).items()}) as recorder:

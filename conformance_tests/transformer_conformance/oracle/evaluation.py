@@ -28,7 +28,7 @@ class Oracle:
         self, formula: Formula, choices: Choices, faults: Sequence[Replacement] = ()
     ) -> None:
         self.choices, self.reference = choices, reference_for(choices, faults)
-        self._formula = formula
+        self._formula, self.faults = formula, faults
 
     def output(self, case: Case) -> Array:
         return self._output(self.reference, case)

@@ -1,0 +1,16 @@
+"""The catalogue of faults, one module for each family."""
+
+from transformer_conformance.faults import (
+    attention,
+    embeddings,
+    general,
+    layers,
+    masks,
+    search,
+    training,
+)
+
+_FAMILIES = (layers, attention, masks, embeddings, general, training, search)
+"""Where the signs of two faults fit one finding, the earlier fault is the narrower."""
+
+FAULTS = {fault.id: fault for family in _FAMILIES for fault in family.FAULTS}
