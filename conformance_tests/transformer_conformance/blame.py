@@ -76,7 +76,9 @@ class Blame:
         for part, finding in inner:
             alike = finding.requirement == check.requirement and finding.dtype == dtype
             unnamed = finding.requirement in formulas and finding.verdict == "fails"
-            if not finding.cause and (alike or (check.is_formula and unnamed)):
+            if (alike and not check.is_formula) or (
+                check.is_formula and unnamed and not finding.cause
+            ):
                 return Cause((), (part,))
         return None
 

@@ -73,6 +73,7 @@ def diagnose(
     inherited = tuple(sorted({name: form for part in parts for name, form in part.faults}.items()))
     beam, tried = [start, Diagnosis({**choices, **known}, inherited)], set[str]()
 
+    most = max(_MOST_FAULTS, len(inherited) + 2)
     distances: dict[str, float] = {}
 
     def distance(diagnosis: Diagnosis) -> float:
@@ -90,7 +91,7 @@ def diagnose(
                 changed = {**diagnosis.choices, name: value}
                 if all(search.admits(changed) for search in component.searches):
                     yield Diagnosis(changed, diagnosis.faults)
-        for fault in FAULTS.values() if len(diagnosis.faults) < _MOST_FAULTS else ():
+        for fault in FAULTS.values() if len(diagnosis.faults) < most else ():
             if fault.part in (component.name, *component.parts) and fault.id not in diagnosis.ids:
                 for form in range(len(fault.forms)):
                     faults = tuple(sorted([*diagnosis.faults, (fault.id, form)]))

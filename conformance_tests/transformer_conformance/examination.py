@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from transformer_conformance.blame import Blame
@@ -148,6 +149,7 @@ class Examination:
                 requirement=check.requirement, dtype=dtype, status="not run", reason=reason
             )
         cause = Cause((violation.fault,), ()) if violation.fault else None
+        dtype = None if isinstance(self.entry.make, Exception) else dtype
         finding = self._finding(check, dtype, Counterexample(violation, {}, (0, 0)), cause)
         return CheckResult(
             requirement=check.requirement, dtype=dtype, status="broken", finding=finding
@@ -171,22 +173,26 @@ class Examination:
         kind = Forgiving if crashes else Trial
         found = self.explore(candidate, check, dtype, Explanation(self._identified), kind=kind)
         example = found.broken or found.excused
-        cause = self.blame.cause(candidate, check, dtype, example) if example else None
-        wrong = found.broken and check.is_formula and dtype == self.main_dtype
-        if wrong and self.entry.tentative and not cause:
-            raise Unverifiable(self.entry.tentative)
         status = "broken" if example else "passed" if found.cases else "not run"
-        if status == "not run" and check.is_formula and dtype == self.main_dtype and not crashes:
+        is_main_formula = check.is_formula and dtype == self.main_dtype
+        if status == "not run" and is_main_formula and not crashes:
             status = "unverified"
-        return CheckResult(
+        # Finding the cause may run other checks, and those may ask for this result.
+        result = self._results[requirement, dtype] = CheckResult(
             requirement=requirement,
             dtype=dtype,
             status=status,
             cases=found.cases,
             budget_used=0.0 if example else found.worst,
             reason="" if example or found.cases else found.uninformative,
-            finding=self._finding(check, dtype, example, cause) if example else None,
+            finding=self._finding(check, dtype, example) if example else None,
         )
+        if not example:
+            return result
+        cause = self.blame.cause(candidate, check, dtype, example)
+        if found.broken and is_main_formula and self.entry.tentative and not cause:
+            raise Unverifiable(self.entry.tentative)
+        return replace(result, finding=self._finding(check, dtype, example, cause))
 
     def explore(
         self,

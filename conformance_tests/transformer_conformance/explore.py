@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 
 import hypothesis
 from hypothesis import HealthCheck, Phase, strategies
@@ -89,7 +90,7 @@ def _explore_regime(
         indices: list[int] = []
 
         def choose(options: int) -> int:
-            indices.append(data.draw(strategies.sampled_from(range(options))))
+            indices.append(data.draw(_below(options)))
             return indices[-1]
 
         trial = make_trial(Draw(choose, regime, seed))
@@ -125,6 +126,11 @@ def _explore_regime(
         attempt()
     if errors:
         raise errors[0]
+
+
+@cache
+def _below(options: int) -> strategies.SearchStrategy[int]:
+    return strategies.sampled_from(range(options))
 
 
 def _simpler(old: Counterexample | None, new: Counterexample) -> Counterexample:

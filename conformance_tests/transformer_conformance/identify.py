@@ -15,6 +15,7 @@ from transformer_conformance.trial import Trial
 from transformer_spec.parameters import parameters
 from transformer_spec.variants import VARIANTS, Choice, Choices
 
+_SHORTLIST = 24
 _EXACT_UNITS = 3
 """Probes that agree this well leave nothing for a variant to explain."""
 
@@ -101,13 +102,18 @@ def _explain(
     if not probes.seen or probes.units(start) <= _EXACT_UNITS:
         return start
     best = start
-    for _ in range(2):  # A wrong number can blur a close discrete choice, and the reverse.
-        distance = probes.distance(best)
-        for other in _alternatives(best, names):
-            if not search.admits(other.choices):
-                continue
-            if (closer := probes.distance(other)) < CLEARLY_CLOSER * distance:
-                best, distance = other, closer
+    # One change at a time settles most code. A wrong number can blur a close discrete choice, and
+    # the reverse, so the fit of the numbers alternates with the search.
+    for together in (False, True, False):
+        for group in [names] if together else [[name] for name in (*names, *names)]:
+            others = [other for other in _alternatives(best, group) if search.admits(other.choices)]
+            if len(others) > _SHORTLIST:
+                shortlist = sorted(others, key=probes.first_distance)[:_SHORTLIST]
+                others = [other for other in others if other in shortlist]
+            distance = probes.distance(best)
+            for other in others:
+                if (closer := probes.distance(other)) < CLEARLY_CLOSER * distance:
+                    best, distance = other, closer
         best = probes.fit_numbers(best, names)
         if probes.units(best) <= _EXACT_UNITS:
             return best

@@ -65,6 +65,10 @@ class Probes:
         """Far cheaper than `units`, and good enough to rank explanations."""
         return float(np.linalg.norm(self._errors(explanation)))
 
+    def first_distance(self, explanation: Explanation) -> float:
+        """On one probe alone, to sift many explanations."""
+        return float(np.linalg.norm(self._errors(explanation, 1)))
+
     def fit_numbers(self, explanation: Explanation, names: Sequence[str]) -> Explanation:
         for name in names:
             if not VARIANTS[name].values:
@@ -88,12 +92,13 @@ class Probes:
         rounded = [float(start.choices[name]), *_DECADES, 0.0, *digits]
         return next((at(n) for n in rounded if self.distance(at(n)) <= good), start)
 
-    def _errors(self, explanation: Explanation) -> Array:
+    def _errors(self, explanation: Explanation, count: int | None = None) -> Array:
         """Relative to each probe's size, so that all weigh the same."""
         oracle = Oracle(self._formula, explanation.choices, explanation.faults)
         try:
             errors = [
-                (oracle.output(case) - got) / (np.linalg.norm(got) or 1) for case, got in self.seen
+                (oracle.output(case) - got) / (np.linalg.norm(got) or 1)
+                for case, got in self.seen[:count]
             ]
         except (
             ValueError,

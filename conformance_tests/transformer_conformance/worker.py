@@ -36,7 +36,7 @@ def run_apart(
         try:
             while not ending:
                 if not receiver.poll(_POLL_SECONDS):
-                    if entered.value and time.time() - entered.value > timeout:
+                    if (since := entered.value) and time.time() - since > timeout:
                         ending = f"does not return within {timeout:g} s (see --timeout)"
                     continue
                 match receiver.recv():

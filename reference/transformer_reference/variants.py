@@ -34,8 +34,11 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
             return [("affine", _any_bias)]
         case "causal_alignment", _:
             return [("causal_mask", lambda ref, paper, n, keys: paper(keys, keys)[:n])]
-        case "norm_placement", _:
+        case "norm_placement", "pre":
             return [("residual", _pre_norm)]
+        case "norm_placement", mixed:
+            placed = partial(_mixed_norms, mixed == "pre_feed_forward")
+            return [("feed_forward_sublayer", _marked), ("residual", placed)]
         case "final_norm", _:
             return [("stack", _final_norm)]
         case "embedding_norm", _:
@@ -95,6 +98,17 @@ def _pre_norm(
     ref: Reference, paper: Function, norm: Weights, x: Array, sublayer: Map, drop: Map
 ) -> Any:
     return x + drop(sublayer(ref.layer_norm(norm, x)))
+
+
+def _marked(ref: Reference, paper: Function, weights: Weights, *args: Any) -> Any:
+    return paper({**weights, "feed_forward_norm.marked": True}, *args)
+
+
+def _mixed_norms(marked: bool, ref: Reference, paper: Function, norm: Weights, *args: Any) -> Any:
+    """Pre-norm where the norm is `marked`, or where it is not."""
+    return (
+        _pre_norm(ref, paper, norm, *args) if ("marked" in norm) == marked else paper(norm, *args)
+    )
 
 
 def _final_norm(ref: Reference, paper: Function, weights: Weights, name: str, *args: Any) -> Any:

@@ -80,7 +80,12 @@ _ALL = (
     _choice(
         "norm_placement",
         "Where a sub-layer's norm goes.",
-        {"post": "LayerNorm(x + Sublayer(x))", "pre": "x + Sublayer(LayerNorm(x))"},
+        {
+            "post": "LayerNorm(x + Sublayer(x))",
+            "pre": "x + Sublayer(LayerNorm(x))",
+            "pre_attention": "pre around attention, post around the feed-forward network",
+            "pre_feed_forward": "post around attention, pre around the feed-forward network",
+        },
     ),
     _choice(
         "final_norm",

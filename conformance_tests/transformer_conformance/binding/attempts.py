@@ -27,6 +27,7 @@ from transformer_spec.parameters import parameters
 from transformer_spec.variants import Choice
 
 _MOST_TRIED, _MOST_RUNNING = 40, 6
+_MODERN = r"\b(rms|rmsnorm|rotary|rotate|rope|alibi|slopes?|freqs cis|rel(ative)? pos\w*|softcap\w*|window size)\b"
 _UNTAKEN = Config(layers=1, heads=1, dropout=0.0, vocab_size=PROBE.vocab_size, max_length=32)
 
 
@@ -213,7 +214,7 @@ def as_block(
     doubt: str = "",
 ) -> Binding:
     """For a component that has parameters. `calling` gives the call of the spec's protocol."""
-    subject, weights, unmatched = attempt.subject, None, _beyond_the_paper(bench)
+    subject, weights, unmatched = attempt.subject, None, _beyond_the_paper(bench, attempt.call)
     try:
         weights = (
             None if unmatched else Weights(component, bench, attempt.call, attempt.bench, known)
@@ -261,7 +262,7 @@ def as_block(
         settled=settled,
         unmatched=unmatched and f"only the laws that need no weights ran: {unmatched}",
         flaw=flaw,
-        tentative=tentative(attempt, weights.unsure if weights else ""),
+        tentative=tentative(attempt, bench, weights.unsure if weights else ""),
         doubt=doubt,
     )
     return Binding(
@@ -272,10 +273,11 @@ def as_block(
 _WITH_ATTENTION = ("encoder_layer", "decoder_layer", "transformer")
 
 
-def tentative(attempt: Attempt, unsure: str = "") -> str:
+def tentative(attempt: Attempt, bench: Bench, unsure: str = "") -> str:
     """Why the binding itself may be to blame for a wrong output."""
     definition, start = attempt.subject.definition, "its output differs from the reference, but"
-    if name := says(BEYOND_THE_PAPER, definition.all_mentions):
+    codes = bench.executed(attempt.call)
+    if name := says(_MODERN, {n for code in codes for n in (*code.co_varnames, *code.co_names)}):
         return f"{start} its code has {name}, which the spec does not cover"
     if attempt.guessed:
         name = attempt.guessed[0]
@@ -286,10 +288,11 @@ def tentative(attempt: Attempt, unsure: str = "") -> str:
     return ""
 
 
-def _beyond_the_paper(bench: Bench) -> str:
+def _beyond_the_paper(bench: Bench, call: Call) -> str:
     module = bench.built.module
     parts = module.modules() if bench.library.name == "torch" and module is not None else ()
     name = says(BEYOND_THE_PAPER, {type(part).__name__ for part in parts})
+    name = name or says(_MODERN, {code.co_qualname for code in bench.executed(call)})
     return name and f"the spec does not cover its {name}"
 
 

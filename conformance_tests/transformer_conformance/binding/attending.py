@@ -21,7 +21,7 @@ from transformer_conformance.binding.attempts import (
     tentative,
     with_signature,
 )
-from transformer_conformance.binding.bench import LENGTH, Bench
+from transformer_conformance.binding.bench import BATCH, LENGTH, Bench
 from transformer_conformance.binding.call import SEQUENCES, Call, MaskUse
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.mask_forms import ADDED, MaskForm
@@ -39,6 +39,7 @@ from transformer_conformance.binding.weights import Arrangements, groups_of
 from transformer_conformance.binding.wrapping import wrapping
 from transformer_conformance.discovery.kinds import words
 from transformer_conformance.dtypes import Array
+from transformer_conformance.findings import Unverifiable
 from transformer_reference.attention import attention
 from transformer_spec.variants import Choice
 
@@ -86,7 +87,7 @@ def _plain(attempt: Attempt, bench: Bench) -> Binding:
         make,
         str(masks.call),
         settled=_causality(attempt.subject, masks),
-        tentative=tentative(attempt),
+        tentative=tentative(replace(attempt, call=masks.call), bench),
         doubt=masks.doubt,
     )
     # A scale that the caller supplies is ours to get right.
@@ -156,19 +157,23 @@ def _causality(subject: Subject, masks: Masks) -> dict[str, Choice]:
 
 def _masks(subject: Subject, bench: Bench, call: Call) -> Masks:
     masks, faulty = Masks(call), []
-    for name in sorted(call.masks, key=lambda name: not hints.matches(hints.PADDING, name)):
+    names = [name for name in call.masks if not hints.matches(hints.QUERY_MASK, name)]
+    for name in sorted(names, key=lambda name: not hints.matches(hints.PADDING, name)):
         found = _forms(subject, bench, masks.call, name)
-        if found[-1] and found[-1].grade >= WORKS_IF_SHARED:
+        if found and found[-1].grade >= WORKS_IF_SHARED:
             _adopt(masks, bench, name, found[-1].call.masks[name])
         else:
-            faulty.append((name, found[0]))
-    for name, first in faulty:
+            faulty.append((name, [each.call.masks[name] for each in found]))
+    for name, uses in faulty:
         served = {masks.call.masks[carrier].hides for carrier in masks.carriers.values()}
-        if first and first.call.masks[name].hides not in served:
-            _adopt(masks, bench, name, first.call.masks[name])
+        if use := next((use for use in uses if use.hides not in served), None):
+            _adopt(masks, bench, name, use)
         elif len(served) < 1 + bench.cross:
-            line = mask_advice(subject.definition.name, name)
-            masks.doubt = f"no form of {name} goes through, so it was left out; {line}"
+            masks.doubt = (
+                f"no form of {name} goes through; {mask_advice(subject.definition.name, name)}"
+            )
+            if masks.call.masks[name].form:
+                raise Unverifiable(masks.doubt)
     if (name := masks.carriers.get("mask", "")) and _takes_biases(bench, masks.call, name):
         masks.carriers["float_mask"] = name
     given = {
@@ -179,22 +184,31 @@ def _masks(subject: Subject, bench: Bench, call: Call) -> Masks:
     for flag in ("causal", "need_weights"):
         if masks.call.takes(flag) and bench.run(masks.call, {}, given, {flag: True}) is not None:
             masks.flags.append(flag)
+    if not bench.cross:  # The probes gave one array for both, but the checks may not.
+        keyed = {name: replace(use, hides="key") for name, use in masks.call.masks.items()}
+        masks.call = masks.call.with_masks(keyed)
     return masks
 
 
-def _forms(subject: Subject, bench: Bench, call: Call, name: str) -> list[Found | None]:
+def _forms(subject: Subject, bench: Bench, call: Call, name: str) -> list[Found]:
     """For each sequence that it may hide, the likelier first, until one works."""
     of_source = hints.matches(hints.CROSS, name) or (
         hints.matches(hints.SOURCE, name) and not hints.matches(hints.TARGET, name)
     )
     sequences = ["query", "key"][:: -1 if of_source else 1] if bench.cross else ["query"]
-    found = []
+    longer = {"key": bench.draw(LENGTH + 1)}
+    uneven = bench.cross and not call.masks[name].form and bench.run(call, longer) is not None
+    forms = []
     for hides in sequences:
         keys_first = hides == "key" or hints.matches(r".*pad.*", name)
-        found.append(find_form(bench, call, [name], hides, keys_first, subject.pin.masks.get(name)))
-        if found[-1] and found[-1].grade >= WORKS_IF_SHARED:
-            break
-    return found
+        found = find_form(bench, call, [name], hides, keys_first, subject.pin.masks.get(name))
+        if found and found.grade >= WORKS_IF_SHARED:
+            return [found]
+        # A mask that does not work still has to fit the sequence that it is meant for.
+        blank = np.ones((BATCH, LENGTH, LENGTH + (hides == "key")), bool)
+        if found and not (uneven and bench.run(found.call, longer, {name: blank}) is None):
+            forms.append(found)
+    return forms
 
 
 def _adopt(masks: Masks, bench: Bench, name: str, use: MaskUse) -> None:

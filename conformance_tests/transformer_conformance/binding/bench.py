@@ -1,6 +1,9 @@
 """Probes that show how a definition behaves. None of them consults the reference."""
 
+import re
+import sys
 from collections.abc import Mapping
+from types import CodeType, FrameType
 
 import numpy as np
 
@@ -15,6 +18,9 @@ from transformer_spec import END
 BATCH, LENGTH = 3, 6
 FIRST_WORD = END + 1
 _NOISE = 2e-5
+_LIBRARIES = re.compile(
+    rf"({'|'.join(sys.stdlib_module_names)}|torch|numpy|einops|transformer_\w+)\b"
+)
 
 
 class Bench:
@@ -86,8 +92,28 @@ class Bench:
         self.library.load(self.built.module, {**self.weights, **changes}, self.dtype)
 
     def uses(self, call: Call) -> list[str]:
-        used = self.library.uses(self.built.module, lambda: self.run(call))
+        # A convention that takes one sample at a time would repeat them.
+        one = {role: x[:1] for role, x in self.arrays.items() if self.cross or role == "query"}
+        used = self.library.uses(
+            self.built.module, lambda: self.run(call, one if call.layout.one_by_one else {})
+        )
         return [name for name in used if name in self.initial]
+
+    def executed(self, call: Call) -> list[CodeType]:
+        """The Python functions that a call goes through, outside the libraries and the suite."""
+        codes: list[CodeType] = []
+
+        def note(frame: FrameType, event: str, argument: object) -> None:
+            if event == "call" and not _LIBRARIES.match(frame.f_globals.get("__name__", "")):
+                codes.append(frame.f_code)
+
+        before = sys.gettrace()
+        sys.settrace(note)
+        try:
+            self.run(call)
+        finally:
+            sys.settrace(before)
+        return codes
 
     def altered(self, role: str, where: tuple[int | slice, int | slice]) -> dict[str, Array]:
         """The inputs, with other contents at (sample, position) of one of them."""

@@ -11,10 +11,11 @@ from transformer_conformance.binding import hints
 from transformer_conformance.binding.bench import LENGTH, Bench
 from transformer_conformance.binding.call import Call, MaskUse
 from transformer_conformance.binding.layouts import tiers
-from transformer_conformance.binding.mask_forms import BLANKS
+from transformer_conformance.binding.mask_forms import BLANKS, ENCODINGS, QUERY_FACTOR
 from transformer_conformance.binding.recipe import Subject, Value, assignments
+from transformer_conformance.findings import Raised
 
-_OUTPUTS = 3
+_OUTPUTS, _ALIKE = 3, 4
 
 
 def call_roles(
@@ -116,42 +117,52 @@ def first_call(subject: Subject, bench: Bench, roles: dict[str, Value], mixes: b
 
 
 def _running(subject: Subject, bench: Bench, start: Call) -> Call | None:
-    """One with a finite output, if there is any."""
-    error, fallback = None, None
+    """One whose output is finite and follows the input, if there is any."""
+    errors: list[Exception] = []
+    fallback = None
     for masks in _blank_masks(subject, bench, start):
+        if len(errors) == _ALIKE and len({repr(vars(error)) for error in errors}) == 1:
+            break  # What goes wrong has nothing to do with the masks.
         calls = [replace(start, masks=masks)]
         for call in calls:
             if (output := bench.run(call)) is not None:
-                if np.isfinite(output).all():
+                if np.isfinite(output).all() and np.ptp(output, axis=0).any():
                     return call
-                fallback = fallback or call
+                if not any(use.form for use in masks.values()):  # Else a mask may be to blame.
+                    fallback = call
+                errors.append(
+                    Raised(f"gives a constant or no finite output, at try {len(errors) + 1}")
+                )
                 break
-            error = error or bench.error
+            errors += [bench.error] if bench.error and len(calls) == 1 else []
             if len(calls) == 1 and bench.error and not bench.error.__cause__:
                 # It ran, and gave another shape.
                 calls += [replace(call, flattened=True)] * (bench.inputs == "ids")
                 calls += [replace(call, output=index) for index in range(1, _OUTPUTS)]
-    bench.error = error
+    bench.error = next(iter(errors), None)
     return fallback
 
 
 def _blank_masks(subject: Subject, bench: Bench, call: Call) -> Iterator[dict[str, MaskUse]]:
     """Masks that hide nothing: first None, then arrays in more and more places."""
     names = [name for name, role in call.roles.items() if role == "mask"]
+    settled = {n: QUERY_FACTOR for n in names if hints.matches(hints.QUERY_MASK, n)}
+    settled |= {name: form for name, form in subject.pin.masks.items() if name in names}
+    fixed = {name: MaskUse(form, optional=False) for name, form in settled.items()}
     blank = dict.fromkeys(names, MaskUse())
     yield blank
-    pinned = {
-        n: MaskUse(form, optional=False) for n, form in subject.pin.masks.items() if n in names
-    }
+    names = [name for name in names if name not in fixed]
     uses = [MaskUse(form, optional=False) for form in BLANKS]
     required = [
-        p.name for p in bench.built.parameters() if p.default is p.empty and p.name in blank
+        p.name for p in bench.built.parameters() if p.default is p.empty and p.name in names
     ]
+    yield from [blank | fixed] * bool(fixed)
     for group in dict.fromkeys(filter(None, (tuple(required), tuple(names)))):
-        yield from (blank | dict.fromkeys(group, use) | pinned for use in uses)
-    if len(names) == 2:
-        pairs = itertools.permutations([MaskUse(), *uses[: len(uses) * 3 // 4]], 2)
-        yield from (dict(zip(names, pair, strict=True)) | pinned for pair in pairs)
+        yield from (blank | dict.fromkeys(group, use) | fixed for use in uses)
+    for encoding in ENCODINGS[:2] if len(names) == 2 else ():
+        alike = [use for use in uses if use.form and use.form.encoding == encoding]
+        for pair in itertools.permutations([MaskUse(), *alike], 2):
+            yield dict(zip(names, pair, strict=True)) | fixed
 
 
 def _is_sound(bench: Bench, call: Call, mixes: bool) -> bool:

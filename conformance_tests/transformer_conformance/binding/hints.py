@@ -94,7 +94,10 @@ _REQUIRED: list[tuple[str, tuple[Any, ...]]] = [
     (r".*(bias|affine).*", (True,)),
     (r".*\b(act|activation)\b.*", ("relu",)),
     (r"reduction", ("mean",)),
-    (r"dtype|name|.*\b(cache|past|state|rng|seed|init\w*|weights)\b.*", (None,)),
+    (
+        r"dtype|name|.*\b(cache|past|state|rng|seed|init (fn|func|method)|initiali[sz]er|weights)\b.*",
+        (None,),
+    ),
     (
         r"(is|use|has|with|log|return|output|need|pre|tie|share) .*|.*(causal|mask|first|train).*",
         (False,),
@@ -142,11 +145,28 @@ def setting_roles(parameter: Parameter, kind: str) -> list[str | Fixed] | None:
     usual = [] if roles[:1] in (("smoothing",), ("dropout",), ("pad",)) else usual_values(name)
     if required:
         return [*(usual or roles), *[Fixed(None)] * (roles == ("dropout",))]
-    # An optional dropout with no default is as often a module as a rate.
-    numeric = (default is None and roles != ("dropout",)) or isinstance(default, int | float)
-    if not usual and (roles == ("device",) or (roles and numeric and roles[0] != "ratio")):
-        return [*roles, *([Fixed(default)] if len(roles) > 1 else [])]
-    return None
+    if usual or not roles or not _may_replace(default, roles, name):
+        return None
+    if roles == ("pad",) and kind == "positional_encoding":
+        return None
+    return [*roles, *([Fixed(default)] if len(roles) > 1 else [])]
+
+
+def _may_replace(default: object, roles: tuple[str, ...], name: str) -> bool:
+    """A default is the author's choice. It gives way only to a value of its own sort."""
+    if roles[0] in ("device", "ratio"):
+        return roles[0] == "device"
+    if roles[0] in ("dropout", "keep_rate", "zero", "smoothing", "confidence", "alpha"):
+        return isinstance(default, int | float)  # With None, dropout is as often a module.
+    if len(roles) == 1:
+        return (
+            default is None
+            or isinstance(default, int)
+            or roles[0] in ("one", "warmup", "max_length")
+        )
+    return (default is None and "hid" in name) or (
+        isinstance(default, int) and default not in (-1, 1, 2, 3)
+    )
 
 
 def guesses(kind: str) -> list[str | Fixed]:
@@ -161,6 +181,7 @@ TARGET = (
 CROSS = r".*\b(cross|memory|(dec\w*|tgt|trg) (enc\w*|src)|(enc\w*|src) (dec\w*|tgt|trg))\b.*"
 PADDING = r".*\b(pad|padding|key|lens?|lengths?)\b.*"
 MASK = r"(?!.*head).*mask.*|.*\b(valid lens?|lengths|lens)\b.*|(attn|attention) bias"
+QUERY_MASK = r"(non ?pad|query|q) mask"
 CAUSAL = r".*causal.*|(is |use |apply )?mask(ed|ing)?( future)?|look ?ahead"
 NEED_WEIGHTS = r"(need|return|output|ret) (weights?|att\w*)( \w+)?"
 TRAINING = r"(is )?train(ing)?"

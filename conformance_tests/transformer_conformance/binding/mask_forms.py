@@ -83,13 +83,9 @@ PER_KEY.append(MaskForm(LENGTHS, "batch"))
 BLANKS = [
     MaskForm(encoding, shape)
     for encoding in ("true attends", "true hides", "1 attends", ADDED)
-    for shape in (
-        *_PER_QUERY[:2],
-        _PER_QUERY[3],
-        *_PER_QUERY[5::2],
-        "batch, keys",
-        "batch, queries, 1",
-    )
+    for shape in (*_PER_QUERY[:2], _PER_QUERY[3], *_PER_QUERY[5::2], "batch, keys")
 ]
 """Enough forms to get a first call through code that refuses None."""
 BLANKS.insert(1, MaskForm(LENGTHS, "batch"))
+QUERY_FACTOR = MaskForm("1 attends", "batch, queries, 1")
+"""Some code multiplies its output by this, to zero the padded positions."""

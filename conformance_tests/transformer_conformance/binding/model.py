@@ -25,7 +25,7 @@ from transformer_conformance.binding.call import Call, returned_arrays
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.mask_search import find_form
 from transformer_conformance.binding.pins import mask_advice
-from transformer_conformance.binding.recipe import Built, Subject, parameters_of
+from transformer_conformance.binding.recipe import PROBE, Built, Subject, parameters_of
 from transformer_conformance.binding.slots import pattern
 from transformer_conformance.binding.weights import Arrangements, groups_of
 from transformer_conformance.discovery.kinds import words
@@ -40,6 +40,14 @@ _HANDLES_PADDING = r"[!=]= *[0-3]\b|pad(?!ding_idx)|\.(eq|ne)\("
 
 
 def bind_model(subject: Subject, known: Arrangements) -> Binding:
+    constructor = subject.load(subject.sizes(PROBE, set(), {}))
+    if {"encoder", "decoder"} & {
+        p.name for p in parameters_of(constructor) if p.default is p.empty
+    }:
+        raise Unverifiable(
+            "its caller assembles it from parts; add a function such as "
+            "make_model(vocab_size, d_model, heads, layers) that returns one"
+        )
     failures = Failures(subject)
     found = attempts(failures, lambda built: "ids", sequences=2, adapt=_join_stages)
     return best(failures, (_bind(attempt, bench, known) for attempt, bench in found))

@@ -87,7 +87,7 @@ def _model(groups: Sequence[Group]) -> Slots:
 def _norms(
     groups: Sequence[Group], names: Sequence[str], edges: dict[int, tuple[str | None, str | None]]
 ) -> Slots:
-    """Each sub-layer takes the norm before it, or each the one after it.
+    """Each sub-layer takes the norm before it or the one after it, as the others of its kind do.
 
     `edges` gives the stacks that end and begin before a sub-layer. Further norms belong there.
     """
@@ -99,9 +99,10 @@ def _norms(
             gaps[-1].append(group)
     sublayers = [group for group in groups if group.kind in "AF"]
     options = []
-    for before in (True, False):
+    for placed in ("AF", "", "A", "F"):  # The kinds whose norms come first.
         left, slots, kinship = [list(gap) for gap in gaps], Slots(), 0
         for place, (name, sublayer) in enumerate(zip(names, sublayers, strict=True)):
+            before = sublayer.kind in placed
             if gap := left[place + (not before)]:
                 norm = slots[f"{name}_norm"] = gap.pop(-1 if before else 0)
                 kinship += len(common_owner([norm.names[0], sublayer.names[0]]))
@@ -114,7 +115,9 @@ def _norms(
                 slots[f"{ends}_norm"] = gap.pop(0)
         if not any(left):
             # Where most sub-layers have no norm, one at the stack's end is not the last one's.
-            options.append((owned if 2 * owned >= len(names) else 0, kinship, -owned, slots))
+            options.append(
+                (owned if 2 * owned >= len(names) else 0, kinship, len(placed) != 1, -owned, slots)
+            )
     if not options:
         raise _unlike(groups)
-    return max(options, key=lambda option: option[:3])[-1]
+    return max(options, key=lambda option: option[:-1])[-1]

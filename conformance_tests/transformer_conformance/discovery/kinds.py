@@ -77,7 +77,7 @@ def says(pattern: str, names: Iterable[str]) -> str:
 
 def kind_of(definition: Definition) -> str | None:
     name = words(definition.name)
-    if re.search(_CHORES, name):
+    if re.search(_CHORES, name) or re.match(r"def \w+\(\)", definition.code):
         return None
     attends = _attends(definition)
     for kind, pattern in _BY_NAME.items():
@@ -89,7 +89,7 @@ def kind_of(definition: Definition) -> str | None:
     if not attends or says(_OTHER_MODELS, definition.all_mentions) or re.search("mask$", name):
         return None
     if definition.is_class:
-        if not says(r"^(forward|call|encode)$", _methods(definition)):
+        if not _is_callable(definition):
             return None
         has_tokens = says(r"vocab|\bvoc\b|^embedding$|\b(src|tgt) embed", definition.all_mentions)
         return "transformer" if has_tokens else ATTENDING
@@ -98,10 +98,11 @@ def kind_of(definition: Definition) -> str | None:
     return ATTENDING if re.search(rf"({_ATTENTION}|layer|block)( \w+)?$", name) else None
 
 
-def _methods(definition: Definition) -> list[str]:
-    codes = [definition.code, *(used.code for used in definition.uses)]
-    inherited = ["forward"] if says(_BUILT_IN, definition.mentions) or not definition.node else []
-    return inherited + [name for code in codes for name in re.findall(r"def (\w+)", code)]
+def _is_callable(definition: Definition) -> bool:
+    """Of a class, by its own methods or those that it may inherit."""
+    codes = " ".join([definition.code, *(used.code for used in definition.uses)])
+    own = re.search(r"def (forward|__call__|call|encode)\(", codes)
+    return bool(own or says(_BUILT_IN, definition.mentions) or not definition.node)
 
 
 def _attends(definition: Definition) -> bool:
@@ -121,6 +122,13 @@ def _plausible(kind: str, definition: Definition) -> bool:
     """Names such as MLP and Embedding are common outside Transformers too."""
     if kind in _COMPUTES:
         return all(says(pattern, definition.all_mentions) for pattern in _COMPUTES[kind])
+    inherits = says("^embedding$|^layer norm$|^sequential$", definition.mentions)
+    if (
+        definition.is_class
+        and kind in ("embedding", "feed_forward", "layer_norm")
+        and not (inherits or _is_callable(definition))
+    ):
+        return False
     if kind == "embedding":
         return not says(r"conv\dd|patch|time|image", [*definition.mentions, definition.name])
     return kind != "feed_forward" or not says(r"conv2d|class", definition.mentions)

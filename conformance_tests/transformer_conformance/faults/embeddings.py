@@ -163,11 +163,23 @@ FAULTS = (
     Fault(
         "table-not-cast",
         "positional_encoding",
-        "the table keeps its own dtype when the module is cast",
+        "a table or another constant keeps its own dtype when the module is cast",
         "register it as a buffer",
-        signs=seen_in(
-            "GEN-2", when=lambda seen: seen.candidate.component.name == "positional_encoding"
-        ),
+        signs=[
+            *seen_in(
+                "GEN-2", when=lambda seen: seen.candidate.component.name == "positional_encoding"
+            ),
+            *seen_in(
+                "GEN-1",
+                "GEN-5",
+                "MHA-1",
+                "ENC-1",
+                "DEC-1",
+                "MOD-1",
+                saying="^raises.*(same dtype|scalar type|mixed dtype)",
+                when=lambda seen: not seen.is_precise,
+            ),
+        ],
     ),
     Fault(
         "odd-width",

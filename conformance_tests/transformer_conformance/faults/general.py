@@ -14,7 +14,7 @@ def _builds_in_forward(seen: Evidence) -> bool:
 
 
 def _only_under_a_mask(seen: Evidence) -> bool:
-    trial = seen.trial({**DISTINCT, "padding": ["right"], "least width": [8], "use": ["cross"]})
+    trial = seen.trial({**DISTINCT, "padding": ["right"], "least width": [8], "use": ["self"]})
     case = trial.case()
     _, gradients = trial.instance(case).gradients(case, trial.upstream(case))
     scoring = [x for name, x in gradients.items() if re.search(r"w_[qk]$|^key$", name)]

@@ -38,7 +38,9 @@ class TorchLibrary:
         return native.detach().to("cpu", torch.float64, copy=True).numpy()
 
     def dtype_name(self, native: Any) -> str:
-        return str(torch.as_tensor(native).dtype).removeprefix("torch.")
+        return str(
+            (native if self.is_array(native) else torch.as_tensor(native)).dtype
+        ).removeprefix("torch.")
 
     def parameters(self, module: Any) -> dict[str, Any]:
         if module is None:
