@@ -50,7 +50,11 @@ class Candidate:
         needed = () if entry.name else component.fields or ()
         self._taken = () if component.fields is None else read_fields(entry.make, needed)
         self.fields = CONFIG_FIELDS if "config" in self._taken else frozenset(self._taken)
-        sample = SAMPLE if "heads" in self.fields else replace(SAMPLE, heads=1, d_k=8, d_v=8)
+        heads = SAMPLE.heads if "heads" in self.fields else entry.heads
+        d_k = max(2, SAMPLE.d_model // heads)
+        sample = replace(
+            SAMPLE, heads=heads, d_model=heads * d_k, d_k=d_k, d_v=d_k, d_ff=4 * heads * d_k
+        )
         block = self.build(sample)
         self.interface = read_interface(component.name, block.call, component.fewest_arguments)
         self.has_loss = block.loss is not None

@@ -36,6 +36,8 @@ class Check:
     is_formula: bool = False
     after_formula: bool = False
     """It compares with the reference, so under a wrong formula it would blame the wrong thing."""
+    after: str = ""
+    """Another requirement that it presumes."""
     weight_free: bool = False
     """It holds whatever the weights mean, and in attention that knows about positions too."""
     telling: Sequence[Regime] = ()

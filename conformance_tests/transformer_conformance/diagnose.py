@@ -58,9 +58,6 @@ def diagnose(
         *(regime for search in searches[:1] for regime in search.probes),
     ]
     probes = Probes(regimes, make_trial)
-    if not probes.seen:  # Code that needs its two sequences equally long can have other faults too.
-        equal = {axis: [5] for axis in ("length", "source")}
-        probes = Probes([{**regime, **equal} for regime in regimes], make_trial)
     if not probes.seen:
         return None
     start = Diagnosis(choices)

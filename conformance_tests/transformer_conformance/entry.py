@@ -24,6 +24,8 @@ class Entry:
     """What binding inferred."""
     settled: Choices = field(default_factory=dict)
     """The variants that its name or its way of being called settles."""
+    heads: int = 1
+    """How many it has, if it is not told."""
     unmatched: str = ""
     """Why its weights do not have the spec's names, so that only the laws can run."""
     flaw: str = ""

@@ -14,7 +14,7 @@ from transformer_conformance.draw import Draw
 from transformer_conformance.dtypes import DTYPES, judged_as
 from transformer_conformance.entry import Entry
 from transformer_conformance.explore import Counterexample, Exploration, explore
-from transformer_conformance.findings import Unverifiable, Violation
+from transformer_conformance.findings import Raised, Unverifiable, Violation
 from transformer_conformance.identify import identify
 from transformer_conformance.libraries.base import Library
 from transformer_conformance.oracle.evaluation import Oracle
@@ -170,7 +170,8 @@ class Examination:
             f and f.message.startswith("raises")
             for f in (self.result(*job).finding for job in shape)
         )
-        kind = Forgiving if crashes else Trial
+        # Code whose parameters are not understood may have limits on its sizes that are not, either.
+        kind = Forgiving if crashes or (self.entry.unmatched and self.component.fields) else Trial
         found = self.explore(candidate, check, dtype, Explanation(self._identified), kind=kind)
         example = found.broken or found.excused
         status = "broken" if example else "passed" if found.cases else "not run"
@@ -190,7 +191,8 @@ class Examination:
         if not example:
             return result
         cause = self.blame.cause(candidate, check, dtype, example)
-        if found.broken and is_main_formula and self.entry.tentative and not cause:
+        doubtful = is_main_formula or isinstance(example.violation, Raised)
+        if found.broken and doubtful and self.entry.tentative and not cause:
             raise Unverifiable(self.entry.tentative)
         return replace(result, finding=self._finding(check, dtype, example, cause))
 
@@ -233,21 +235,18 @@ class Examination:
             return f"in other dtypes, being unverified in {main}"
         if dtype != main and self._is_broken(check, main):
             return f"in other dtypes, being broken in {main}"
-        for formula in () if candidate.unmatched else self.component.checks:
-            others = (
-                formula.is_formula
-                and check is not formula
-                and (check.after_formula or self.entry.tentative)
-            )
-            if (
-                others
-                and self.formula_result().status == "unverified"
-                and not (check.weight_free and dtype == main)
-            ):
-                return f"{formula.requirement} must hold first"
-            if check.after_formula and formula.is_formula and self._is_broken(formula, dtype):
-                where = "" if self._is_broken(formula, main) else f" in {dtype}"
-                return f"{formula.requirement} must hold first{where}"
+        earlier = [other for other in self.component.checks if other.requirement == check.after]
+        if earlier and self.result(earlier[0], main).finding:
+            return f"{check.after} must hold first"
+        presumes = check.after_formula or (self.entry.tentative and not check.weight_free)
+        if candidate.unmatched or check.is_formula or not presumes:
+            return None
+        formula = next(other for other in self.component.checks if other.is_formula)
+        if self.formula_result().status == "unverified":
+            return f"{formula.requirement} must hold first"
+        if check.after_formula and self._is_broken(formula, dtype):
+            where = "" if self._is_broken(formula, main) else f" in {dtype}"
+            return f"{formula.requirement} must hold first{where}"
         return None
 
     def _is_broken(self, check: Check, dtype: str | None) -> bool:

@@ -101,7 +101,7 @@ def _explore_regime(
             found.uninformative = str(reason)
         except Violation as violation:
             if isinstance(violation, Raised) and trial.forgives_crashes:
-                found.uninformative = "GEN-1 must hold first"
+                found.uninformative = "it raises at the sizes tried"
                 return
             example = Counterexample(
                 violation, trial.draw.picks, (sum(trial.draw.sizes), sum(indices))

@@ -11,7 +11,6 @@ from transformer_conformance.dtypes import DType
 from transformer_conformance.findings import Uninformative, Violation
 from transformer_conformance.oracle.budget import OUTPUT_UNITS
 from transformer_conformance.probes import CLEARLY_CLOSER, Explanation, Probes, probe, searchable
-from transformer_conformance.trial import Trial
 from transformer_spec.parameters import parameters
 from transformer_spec.variants import VARIANTS, Choice, Choices
 
@@ -64,9 +63,8 @@ def identify(
     choices = structural_choices(candidate) | dict(inherited)
     if candidate.unmatched:
         return choices
-    dtype = next(
-        (d for d in dtypes if _runs(probe(candidate, choices, d, expected, {}))), dtypes[-1]
-    )
+    runs = (d for d in dtypes if Probes([{}], partial(probe, candidate, choices, d, expected)).seen)
+    dtype = next(runs, dtypes[-1])
     make_trial = partial(probe, candidate, choices, dtype, expected)
     free = free_variants(candidate, choices)
     if component.searches and "matmul_precision" in expected:
@@ -86,13 +84,6 @@ def identify(
             choices |= component.observe(make_trial)
     searched = {name for search in component.searches for name in search.variants}
     return {name: v for name, v in choices.items() if name in searched or name not in inherited}
-
-
-def _runs(trial: Trial) -> bool:
-    with suppress(Violation, Uninformative):
-        trial.run(trial.case())
-        return True
-    return False
 
 
 def _explain(

@@ -20,6 +20,9 @@ from transformer_spec.variants import VARIANTS, Choice, Choices
 CLEARLY_CLOSER = 0.5
 """A variant is named only if it at least halves the distance, which rounding does not do."""
 
+_EQUAL_LENGTHS = {axis: [5] for axis in ("length", "source", "queries", "keys")}
+_MISFITS = (ValueError, IndexError, KeyError, AttributeError)
+"""What the reference raises under a fault that cannot occur in such a case."""
 _DECADES = [10.0**power for power in range(-12, 3)]
 
 
@@ -48,11 +51,13 @@ class Probes:
     def __init__(self, regimes: Sequence[Regime], make_trial: Callable[[Regime], Trial]) -> None:
         self.seen: list[tuple[Case, Array]] = []
         for regime in regimes:
-            trial = make_trial(regime)
-            with suppress(Violation, Uninformative):
-                case = trial.case()
-                if np.isfinite(output := trial.run(case)).all():
-                    self.seen.append((case, output))
+            # Code that needs its sequences equally long has variants and other faults too.
+            for trial in map(make_trial, (regime, {**regime, **_EQUAL_LENGTHS})):
+                with suppress(Violation, Uninformative):
+                    case = trial.case()
+                    if np.isfinite(output := trial.run(case)).all():
+                        self.seen.append((case, output))
+                    break
         self._formula, self.dtype = trial.candidate.component.formula, trial.dtype
 
     def units(self, explanation: Explanation) -> float:
@@ -100,12 +105,7 @@ class Probes:
                 (oracle.output(case) - got) / (np.linalg.norm(got) or 1)
                 for case, got in self.seen[:count]
             ]
-        except (
-            ValueError,
-            IndexError,
-            KeyError,
-            AttributeError,
-        ):  # A fault that fits no such case.
+        except _MISFITS:
             errors = [np.full(got.shape, np.inf) for _, got in self.seen]
         joined: Array = np.concatenate(errors, axis=None)
         return np.nan_to_num(joined, nan=1e9, posinf=1e9, neginf=1e9)

@@ -37,7 +37,7 @@ def draw_config(
     least, step = draw.directed("least width", least_width), 1 + even
     heads = None
     if "heads" in (trial.candidate.component.fields or ()):
-        heads = draw.size("heads", 3) if "heads" in fields else 1
+        heads = draw.size("heads", 3) if "heads" in fields else trial.candidate.entry.heads
     if heads and "d_k" not in fields:
         d_k = d_v = draw.size("d_k", 4, step * math.ceil(least / heads / step), step)
         d_model = heads * d_k

@@ -3,7 +3,9 @@
 import inspect
 import itertools
 import opcode
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +30,7 @@ from transformer_spec.variants import Choice
 
 _MOST_TRIED, _MOST_RUNNING = 40, 6
 _MODERN = r"\b(rms|rmsnorm|rotary|rotate|rope|alibi|slopes?|freqs cis|rel(ative)? pos\w*|softcap\w*|window size)\b"
+_OWN_HEADS = (1, 8, 4, 2)
 _UNTAKEN = Config(layers=1, heads=1, dropout=0.0, vocab_size=PROBE.vocab_size, max_length=32)
 
 
@@ -93,13 +96,15 @@ class Failures:
     subject: Subject
     first: tuple[str, Exception] | None = None
     unknown: list[str] = field(default_factory=list)
+    stuck: list[tuple[Attempt, Bench]] = field(default_factory=list)
+    """Those that were built, and could not be called."""
 
     def note(self, tried: object, error: Exception | None, guessed: Sequence[str] = ()) -> None:
         if isinstance(error, Raised) and error.is_fatal:
             raise error
         if error and not self.first:
             self.first = str(tried), error
-        self.unknown += guessed
+        self.unknown += [*re.findall(r"the configuration has no (\w+)", str(error)), *guessed]
 
     def verdict(self) -> Unverifiable:
         name = self.subject.definition.name
@@ -112,12 +117,17 @@ class Failures:
         return Unverifiable(f"no call goes through; {tried} {error}{where}; {remedy}")
 
 
-def builds(failures: Failures, config: Config = PROBE, **extra: Any) -> Iterator[Built]:
-    for recipe in recipes(failures.subject, **extra):
-        try:
-            yield recipe.build(config, **extra)
-        except Raised as error:
-            failures.note(recipe, error, recipe.guessed)
+def builds(failures: Failures, config: Config = PROBE) -> Iterator[Built]:
+    for recipe in recipes(failures.subject):
+        # The second size is for code that has 8 heads whatever it is told.
+        for size in (config, probe_config(1, 8)):
+            try:
+                built = recipe.build(size)
+            except Raised as error:
+                failures.note(recipe, error, recipe.guessed)
+            else:
+                yield built
+                break
 
 
 def attempts(
@@ -142,30 +152,37 @@ def attempts(
                     yield attempt
 
     for attempt in itertools.islice(proposals(), _MOST_TRIED):
-        roles, taken = dict(attempt.call.roles), attempt.recipe.taken
-        has_heads = "heads" in taken or "heads" in roles.values()
-        # Globals and configurations may be read for the first time in a call.
-        configs = [PROBE] if has_heads else [probe_config(1, 1), PROBE]
-        if attempt.inputs == "heads":
-            configs = [replace(PROBE, heads=1, d_model=PROBE.d_k)]
-        for config in configs:
-            if config.heads > 1 and "heads" not in taken and not has_heads:
-                break
+        for config in _configs(attempt, sequences):
             try:
                 bench = attempt.bench(config)
             except Raised as error:
                 failures.note(attempt.recipe, error, attempt.guessed)
-                break
-            call = first_call(subject, bench, roles, mixes=sequences > 1)
+                continue
+            told = _takes_heads(attempt)
+            call = first_call(subject, bench, dict(attempt.call.roles), mixes=sequences > 1)
             if not call:
-                failures.note(
-                    f"{attempt.recipe}{attempt.call}".partition(";")[0],
-                    bench.error,
-                    attempt.guessed,
-                )
-            elif config is configs[-1] or "heads" not in taken:
+                tried = f"{attempt.recipe}{attempt.call}".partition(";")[0]
+                failures.note(tried, bench.error, attempt.guessed)
+                failures.stuck.append((attempt, bench))
+            elif told == _takes_heads(attempt):
                 yield replace(attempt, call=call), bench
-                break
+
+
+def _takes_heads(attempt: Attempt) -> bool:
+    return "heads" in attempt.recipe.taken or attempt.call.takes("heads")
+
+
+def _configs(attempt: Attempt, sequences: int) -> Iterator[Config]:
+    if attempt.inputs == "heads":
+        yield replace(PROBE, heads=1, d_model=PROBE.d_k)
+        return
+    # Code that is not told a number of heads has one of its own. It may also ask for the number
+    # only once it is called, as a global.
+    for heads in _OWN_HEADS if sequences > 1 else _OWN_HEADS[:1]:
+        if not _takes_heads(attempt):
+            yield probe_config(1, heads)
+    if _takes_heads(attempt):
+        yield PROBE
 
 
 def best(failures: Failures, bindings: Iterable[Binding]) -> Binding:
@@ -226,10 +243,13 @@ def as_block(
     fields = (attempt.recipe.taken & CONFIG_FIELDS) | {"d_model"}
     if weights:
         fields -= _not_heeded(weights.named(bench.built), bench.config)
-    lazy = says(r"^lazy\b", subject.definition.all_mentions)
+    lazy = used - bench.fresh or says(r"^lazy\b", subject.definition.all_mentions)
+
+    own_heads = bench.config.heads if attempt.inputs != "heads" and "heads" not in fields else 1
 
     def make(**values: Any) -> Block[Any]:
-        built = _build(attempt, replace(_UNTAKEN, **values))
+        with refusals():
+            built = attempt.build(replace(_UNTAKEN, **{"heads": own_heads, **values}))
         if lazy:
             Bench(built, attempt.inputs).run(attempt.call)
         own = built.library.parameters(built.module)
@@ -248,10 +268,16 @@ def as_block(
 
         return Block(built.module, calling(built), named)
 
-    if "heads" not in fields and component in ("multi_head_attention", *_WITH_ATTENTION):
+    if (
+        "heads" not in fields
+        and own_heads == 1
+        and component in ("multi_head_attention", *_WITH_ATTENTION)
+    ):
         settled = {**settled, "head_count": "one"} if weights else settled
     unused = [
-        n for n, x in bench.initial.items() if n not in used and x.size > bench.config.d_model
+        n
+        for n, p in bench.library.parameters(bench.built.module).items()
+        if n not in used and p.ndim > 1 and bench.library.is_trainable(p)
     ]
     entry = entry_for(
         attempt.recipe,
@@ -262,6 +288,7 @@ def as_block(
         settled=settled,
         unmatched=unmatched and f"only the laws that need no weights ran: {unmatched}",
         flaw=flaw,
+        heads=own_heads,
         tentative=tentative(attempt, bench, weights.unsure if weights else ""),
         doubt=doubt,
     )
@@ -307,9 +334,11 @@ def _not_heeded(weights: Mapping[str, Array], config: Config) -> set[str]:
     return fields
 
 
-def _build(attempt: Attempt, config: Config) -> Built:
+@contextmanager
+def refusals() -> Iterator[None]:
+    """A constructor may refuse some settings, with an error of its own."""
     try:
-        return attempt.build(config)
+        yield
     except Raised as error:
         trace = error.__cause__.__traceback__ if error.__cause__ else None
         while trace and trace.tb_next:
@@ -318,5 +347,7 @@ def _build(attempt: Attempt, config: Config) -> Built:
             trace and trace.tb_frame.f_code.co_code[trace.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
         )
         if raising and isinstance(error.__cause__, AssertionError | ValueError):
-            raise Uninformative(f"its constructor refuses the sizes: {error.__cause__}") from error
+            raise Uninformative(
+                f"its constructor refuses the settings: {error.__cause__}"
+            ) from error
         raise

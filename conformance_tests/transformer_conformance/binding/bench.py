@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import CodeType, FrameType
 
 import numpy as np
@@ -35,7 +36,8 @@ class Bench:
         self.arrays = {"query": self.draw(LENGTH), "key": self.draw(LENGTH)}
         self.error: Exception | None = None
         """What the last call that failed raised."""
-        self._fresh = list(self.library.parameters(built.module))
+        self.fresh = set(self.library.parameters(built.module))
+        """The names of the parameters that it has before its first call."""
         self.initial: dict[str, Array] = {}
         """Its parameters as the constructor left them, without any constant table."""
         self.weights: dict[str, Array] = {}
@@ -88,8 +90,13 @@ class Bench:
             return self.run(call, changes, masks, flags)
         return output
 
-    def load(self, changes: Mapping[str, Array] = {}) -> None:
-        self.library.load(self.built.module, {**self.weights, **changes}, self.dtype)
+    @contextmanager
+    def loaded(self, changes: Mapping[str, Array]) -> Iterator[None]:
+        self.library.load(self.built.module, changes, self.dtype)
+        try:
+            yield
+        finally:
+            self.library.load(self.built.module, {n: self.weights[n] for n in changes}, self.dtype)
 
     def uses(self, call: Call) -> list[str]:
         # A convention that takes one sample at a time would repeat them.
@@ -154,15 +161,15 @@ class Bench:
 
     def _randomise(self) -> None:
         own, width = self.library.parameters(self.built.module), self.config.d_model
-        for name in self._fresh:
+        first_names = {id(parameter): name for name, parameter in reversed(own.items())}
+        for name in reversed(first_names.values()):
             values = self.library.numpy(own[name])
-            first = next(other for other in self._fresh if own[other] is own[name])
-            if first == name and (self.library.is_trainable(own[name]) or not _is_constant(values)):
+            if values.size and (self.library.is_trainable(own[name]) or not _is_constant(values)):
                 self.initial[name], noise = values, self.rng.standard_normal(values.shape)
                 vector = values.squeeze().ndim < 2
                 self.weights[name] = is_gain(values) + 0.3 * noise if vector else noise / width**0.5
         self._ready = True
-        self.load()
+        self.library.load(self.built.module, self.weights, self.dtype)
 
 
 def is_gain(initial: Array) -> bool:

@@ -23,6 +23,7 @@ from transformer_conformance.discovery.kinds import (
     ATTENDING,
     BEYOND_THE_PAPER,
     KIND_OF,
+    OTHER_MODELS,
     kind_of,
     says,
     words,
@@ -115,6 +116,11 @@ class Binder:
         kind, pinned = self.kinds[definition], self._pin(definition).component
         if not pinned and says(BEYOND_THE_PAPER, [definition.name]):
             return "not from the paper"
+        if kind == ATTENDING and not pinned and self._serves_another_model(definition):
+            return "not from the paper"
+        parts = [self.kinds.get(part) for part in definition.uses]
+        if kind == "embedding" and not pinned and "positional_encoding" in parts:
+            return "adds positions too, so it is checked only within a model"
         if kind == "transformer" and not pinned and (whole := self._covering(definition)):
             return f"checked through {whole}"
         if kind in ("bleu", "beam_search") and not pinned:
@@ -135,6 +141,15 @@ class Binder:
             raise
         except Exception as error:
             return self._unbound(definition, kind, error)
+
+    def _serves_another_model(self, definition: Definition) -> bool:
+        """Attention with no heads that scores through tanh, or is written for a recurrent model."""
+        if says(r"heads?\b", definition.all_mentions):
+            return False
+        neighbours = {name for d in self._all if d.file == definition.file for name in d.mentions}
+        return "tanh" in definition.mentions or bool(
+            says(OTHER_MODELS, neighbours) and not re.search(r"sqrt|0\.5|scale", definition.code)
+        )
 
     def _covering(self, definition: Definition) -> str:
         """A bound model that contains it or, for a function that builds one, the class itself."""

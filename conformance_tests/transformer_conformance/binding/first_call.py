@@ -67,7 +67,7 @@ def _is_array(subject: Subject, parameter: Parameter, first: bool) -> bool:
     if parameter.default is not Parameter.empty:
         return parameter.default is None and (first or _may_be_sequence(parameter))
     looks_like_one = hints.matches(
-        r"[a-gi-mq-z]\d?|.*(put|puts|emb\w*|state\w*|ids|seq|batch)", parameter.name
+        r"[a-gi-mq-z]\d?|.*(put|puts|emb\w*|state\w*|ids|tokens|seq|batch)", parameter.name
     )
     sized = hints.matches(r".*\b(dim|size|len|d)\b.*", parameter.name)
     return (

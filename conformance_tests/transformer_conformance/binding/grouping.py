@@ -123,6 +123,8 @@ def _sublayers(run: list[Matrix], config: Config) -> list[Group]:
         square,
     ]:
         return [Group("A", tuple(run))]
+    if [matrix.size for matrix in run] == [config.d_k**2] * 3:
+        return [Group("A", tuple(run), has_output=False)]
     run, groups = list(dict.fromkeys(run)), []
     while run:
         sizes = [matrix.size for matrix in run]

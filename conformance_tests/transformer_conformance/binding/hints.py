@@ -31,7 +31,8 @@ _SIZES: list[tuple[str, tuple[str, ...]]] = [
         rf".*(vocab|\bvoc\b|vsz).*|{_N} ?(\w+ )?(tokens?|words|embeddings|class(es)?|cls)|classes|v",
         ("vocab_size",),
     ),
-    (rf"head {_WIDTH}|{_WIDTH} (per )?head|per head {_WIDTH}|d ?(k|v|q|kv|qk|key|value)", ("d_k",)),
+    (rf"heads? {_WIDTH}", ("d_k", "heads")),
+    (rf"{_WIDTH} (per )?head|per head {_WIDTH}|d ?(k|v|q|kv|qk|key|value)", ("d_k",)),
     (rf"(q|k|v|qk|kv|query|key|value) {_WIDTH}|{_WIDTH} (q|k|v|qk)", ("d_k", "d_model")),
     (r".*heads?( (num|count|n|number))?|n ?h|h", ("heads",)),
     (
@@ -51,7 +52,8 @@ _SIZES: list[tuple[str, tuple[str, ...]]] = [
         rf"{_N} ?(positions?|pos|ctx|steps)|length|positions?|(\w+ )?len",
         ("max_length",),
     ),
-    (r".*\b(d ?model|model|dm)\b.*|.*normalized shape|norm shape|parameters shape", ("d_model",)),
+    (r".*\b(d ?model|model|dm)\b.*", ("d_model",)),
+    (r".*shape", ("d_model", "shape")),
     (r".*(\bemb|embed|embd|word vec).*|ninp", ("d_model",)),
     (r".*hid.*|h dim|d h", ("d_model", "d_ff", "d_k")),
     (r".*\b(in|inp|input|out|output|src|tgt|trg)\b.*", ("d_model", "vocab_size", "d_ff")),
@@ -67,6 +69,7 @@ _FOR_KIND = {
     ],
     "learning_rate": [
         (r".*\b(optim\w*|opt)", ("optimizer",)),
+        (r"param(eter)?s", ("parameters",)),
         (r"(?!.*(warm|max|total|last)).*\b(steps?|it|iter\w*|epoch|t|i|x)\b.*", ("step",)),
         (r"(?!.*warm).*(factor|mul|scale).*|(init|base|initial) (lr|rate)|lr|k", ("one",)),
     ],
@@ -81,7 +84,7 @@ _FOR_KIND = {
     ],
 }
 _GUESSES = {
-    "layer_norm": ("d_model",),
+    "layer_norm": ("d_model", "shape"),
     "feed_forward": ("d_model", "d_ff"),
     "embedding": ("d_model", "vocab_size"),
     "positional_encoding": ("d_model", "max_length"),
@@ -99,7 +102,7 @@ _REQUIRED: list[tuple[str, tuple[Any, ...]]] = [
         (None,),
     ),
     (
-        r"(is|use|has|with|log|return|output|need|pre|tie|share) .*|.*(causal|mask|first|train).*",
+        rf"(?!.*\b{_WIDTH}$)(is|use|has|with|log|return|output|need|pre|tie|share) .*|.*(causal|mask|first|train).*",
         (False,),
     ),
 ]

@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.binding import hints
-from transformer_conformance.binding.attempts import Binding, Failures, best, builds, entry_for
+from transformer_conformance.binding.attempts import (
+    Binding,
+    Failures,
+    best,
+    builds,
+    entry_for,
+    refusals,
+)
 from transformer_conformance.binding.bench import BATCH, LENGTH
 from transformer_conformance.binding.call import returned_arrays
 from transformer_conformance.binding.recipe import (
@@ -46,7 +53,8 @@ class _Way:
 
     def __call__(self, logits: Any, target: Any, smoothing: float) -> Any:
         config = replace(PROBE, vocab_size=logits.shape[-1], smoothing=smoothing)
-        built = self.recipe.build(config)
+        with refusals():
+            built = self.recipe.build(config)
         library = built.library
         if self.scores != "logits":
             logits = logits.log_softmax(-1) if library.name == "torch" else log_softmax(logits)

@@ -83,7 +83,7 @@ PER_KEY.append(MaskForm(LENGTHS, "batch"))
 BLANKS = [
     MaskForm(encoding, shape)
     for encoding in ("true attends", "true hides", "1 attends", ADDED)
-    for shape in (*_PER_QUERY[:2], _PER_QUERY[3], *_PER_QUERY[5::2], "batch, keys")
+    for shape in (*_PER_QUERY[:3], _PER_QUERY[3], *_PER_QUERY[5::2], "batch, keys")
 ]
 """Enough forms to get a first call through code that refuses None."""
 BLANKS.insert(1, MaskForm(LENGTHS, "batch"))

@@ -25,12 +25,12 @@ from transformer_conformance.binding.call import Call, returned_arrays
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.mask_search import find_form
 from transformer_conformance.binding.pins import mask_advice
-from transformer_conformance.binding.recipe import PROBE, Built, Subject, parameters_of
+from transformer_conformance.binding.recipe import Built, Subject, parameters_of
 from transformer_conformance.binding.slots import pattern
 from transformer_conformance.binding.weights import Arrangements, groups_of
-from transformer_conformance.discovery.kinds import words
+from transformer_conformance.discovery.kinds import says, words
 from transformer_conformance.dtypes import DTYPES, Array
-from transformer_conformance.findings import Uninformative, Unverifiable
+from transformer_conformance.findings import Uninformative, Unverifiable, Violation
 from transformer_spec import PAD, Config
 from transformer_spec.variants import Choice
 
@@ -40,34 +40,55 @@ _HANDLES_PADDING = r"[!=]= *[0-3]\b|pad(?!ding_idx)|\.(eq|ne)\("
 
 
 def bind_model(subject: Subject, known: Arrangements) -> Binding:
-    constructor = subject.load(subject.sizes(PROBE, set(), {}))
-    if {"encoder", "decoder"} & {
-        p.name for p in parameters_of(constructor) if p.default is p.empty
-    }:
-        raise Unverifiable(
-            "its caller assembles it from parts; add a function such as "
-            "make_model(vocab_size, d_model, heads, layers) that returns one"
-        )
     failures = Failures(subject)
     found = attempts(failures, lambda built: "ids", sequences=2, adapt=_join_stages)
-    return best(failures, (_bind(attempt, bench, known) for attempt, bench in found))
+    try:
+        return best(failures, (_bind(attempt, bench, known) for attempt, bench in found))
+    except Unverifiable:
+        if says(
+            r"\b(n|num) ?(class(es)?|labels)$|classif",
+            {subject.definition.name, *subject.definition.mentions},
+        ):
+            raise NoComponent("a classifier, checked through its parts") from None
+        if failures.stuck:
+            _require_any_length(*failures.stuck[0])
+        raise
+
+
+def _require_any_length(attempt: Attempt, bench: Bench) -> None:
+    """A model that takes no mask has no convention that could explain running at one length only."""
+    raises = bench.run(attempt.call) is None and getattr(bench.error, "__cause__", None)
+    if attempt.call.takes("mask") or attempt.guessed or not raises:
+        return
+    for length in (*range(2, 17), bench.config.max_length):
+        inputs = {"query": bench.draw(length), "key": bench.draw(length)}
+        if bench.run(attempt.call, inputs) is not None or not getattr(
+            bench.error, "__cause__", None
+        ):
+            message = f"runs on sentences of length {length}, and not of length {LENGTH}"
+            raise Violation(message, fault="table-not-cut")
 
 
 def _join_stages(built: Built) -> None:
-    """A model that has `encode` and `decode`, and no `forward`."""
+    """A model that has the two stacks, or `encode` and `decode`, and no `forward`."""
     module, forward = built.module, getattr(built.module, "forward", built.function)
+    encode, decode = (
+        getattr(module, n, None) or getattr(module, f"{n}r", None) for n in ("encode", "decode")
+    )
     if (forward and "unimplemented" not in getattr(forward, "__name__", "")) or not (
-        hasattr(module, "encode") and hasattr(module, "decode")
+        encode and decode
     ):
         return
-    first, second = parameters_of(module.encode), parameters_of(module.decode)
+    first, second = (parameters_of(getattr(stage, "forward", stage)) for stage in (encode, decode))
+    if first[0].name == second[0].name:
+        raise Unverifiable("it has no forward; add one that takes the source and the target")
     memory = [p for p in second if hints.matches(_MEMORY, p.name) and "mask" not in p.name][:1]
     own = {p.name: p for p in (*first, *second) if p not in memory}
 
     def both(**given: Any) -> Any:
-        encoded = module.encode(**{p.name: given[p.name] for p in first if p.name in given})
+        encoded = encode(**{p.name: given[p.name] for p in first if p.name in given})
         given |= {p.name: encoded for p in memory}
-        return module.decode(**{p.name: given[p.name] for p in second if p.name in given})
+        return decode(**{p.name: given[p.name] for p in second if p.name in given})
 
     built.function = _taking(both, list(own.values()))
 
@@ -181,6 +202,12 @@ def _bind(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
     binding = as_block(
         attempt, bench, "transformer", calling, known, settled=settled, ids=ids, called=called
     )
+    reach = bench.influence(call, "query")
+    if reach is not None and not reach[:, 0, 0].any():
+        unsure = (
+            "it shifts its target itself, from a first input that is not known; write an adapter"
+        )
+        binding = replace(binding, entry=replace(binding.entry, tentative=unsure))
     crosses = not bench.cross or bench.run(call, {"key": bench.draw(LENGTH + 1)}) is not None
     return replace(binding, blemishes=binding.blemishes + 2 * (not crosses))
 

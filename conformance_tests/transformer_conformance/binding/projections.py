@@ -5,13 +5,13 @@ nothing. They hold only under the right arrangement, and under most faults too.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from transformer_conformance.binding import hints
-from transformer_conformance.binding.bench import Bench
+from transformer_conformance.binding.bench import LENGTH, Bench
 from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.grouping import Group, Matrix
 from transformer_conformance.dtypes import Array
@@ -25,6 +25,8 @@ class Arrangement:
     """In the order in which the code uses them."""
     order: str = _ORDERS[0]
     """Of the columns of all the input matrices side by side, the slowest axis first."""
+    apart: int | None = None
+    """The role, first or last, that has a block of its own, where only the other two are fused."""
     heads_first: bool = True
     """In the rows of W^O."""
     transposed: tuple[bool, bool] = (True, True)
@@ -53,9 +55,12 @@ def attention_weights(
     joined, bias = np.concatenate(matrices, axis=1), np.concatenate(biases)
     if len(bias) % (3 * heads):
         heads = 1  # All heads share one small projection, which GEN-7 reports.
-    axes, sizes = how.order.split(), {"role": 3, "head": heads, "feature": -1}
-    columns = np.arange(len(bias)).reshape([sizes[axis] for axis in axes])
-    columns = columns.transpose([axes.index(axis) for axis in sizes]).reshape(3, -1)
+    blocks = list(np.arange(len(bias)).reshape(3, -1))
+    fused = [place for place in range(3) if place != how.apart]
+    axes, sizes = how.order.split(), {"role": len(fused), "head": heads, "feature": -1}
+    mixed = np.concatenate([blocks[place] for place in fused]).reshape([sizes[a] for a in axes])
+    mixed = mixed.transpose([axes.index(axis) for axis in sizes]).reshape(len(fused), -1)
+    columns = [dict(zip(fused, mixed, strict=True)).get(place, blocks[place]) for place in range(3)]
     found = {}
     for role, own in zip(how.roles, columns, strict=True):
         found[f"w_{role}"] = joined[:, own]
@@ -76,11 +81,23 @@ def arrange(
     """The arrangement, and whether it is certain. `like` is that of the same code elsewhere."""
     named = _named(group, pinned)
     probe = _Symmetries(bench, call, group)
-    candidates = _candidates(group, named, like, bench.library.name == "torch")
-    first = next(candidates)
-    found = next((how for how in itertools.chain([first], candidates) if probe.holds(how)), None)
-    if found is None:
-        return first, bool(named) or first == like
+    candidates = list(_for_inputs(group, named, like, bench.library.name == "torch"))
+    scoring = None
+    for how in probe.distinct(candidates):
+        if probe.holds(how, "qk"):
+            scoring = scoring or how
+            if found := next((h for h in _for_output(group, how) if probe.holds(h, "qkv")), None):
+                return _tell_keys(probe, found, named, like)
+    # A fault has broken a symmetry. On one position, reshaping mixes up nothing.
+    alone = (how for how in probe.distinct(candidates) if probe.holds(how, "v", length=1))
+    guess = _tell_keys(probe, scoring, named, like)[0] if scoring else next(alone, candidates[0])
+    return guess, guess.roles == named and "heads" in bench.built.recipe.taken
+
+
+def _tell_keys(
+    probe: "_Symmetries", found: Arrangement, named: str | None, like: Arrangement | None
+) -> tuple[Arrangement, bool]:
+    """The symmetries cannot tell queries from keys."""
     if found.roles == named or found == like:
         return found, True
     swapped = replace(found, roles=found.roles.translate(str.maketrans("qk", "kq")))
@@ -99,27 +116,34 @@ def _named(group: Group, pinned: Mapping[str, str]) -> str | None:
     return order if sorted(order) == sorted("qkv") else None
 
 
-def _candidates(
+def _for_inputs(
     group: Group, named: str | None, like: Arrangement | None, torch: bool
 ) -> Iterator[Arrangement]:
     """The likeliest first."""
     yield from filter(None, [like])
     ends = [group.matrices[0], group.matrices[-1]]
     usual = [torch and matrix.name.endswith("weight") for matrix in ends]
-    turns = [[t, not t][: 1 + (m.axis is None)] for t, m in zip(usual, ends, strict=True)]
+    turns = [usual[0], not usual[0]][: 1 + any(m.axis is None for m in group.matrices[:-1])]
     roles = dict.fromkeys([named or "qkv", *map("".join, itertools.permutations("qkv"))])
     first, second = (hints.projection_role(m.name) for m in (group.matrices * 2)[:2])
     by_head = len(group.matrices) > 4 and first != second
     orders = sorted(_ORDERS, key=lambda order: by_head and order != "head role feature")
-    for heads_first, inputs, output, order, role in itertools.product(
-        (True, False), *turns, orders, roles
-    ):
-        yield Arrangement(str(role), str(order), bool(heads_first), (bool(inputs), bool(output)))
+    blocks = [*((order, None) for order in orders), *(("head role feature", at) for at in (0, 2))]
+    for turn, (order, apart), role in itertools.product(turns, blocks, roles):
+        yield Arrangement(role, order, apart, True, (turn, usual[1]))
+
+
+def _for_output(group: Group, how: Arrangement) -> Iterator[Arrangement]:
+    inputs, usual = how.transposed
+    for heads_first in (how.heads_first, not how.heads_first):
+        for turn in (usual, not usual)[: 1 + (group.matrices[-1].axis is None)]:
+            yield replace(how, heads_first=heads_first, transposed=(inputs, turn))
 
 
 class _Symmetries:
     def __init__(self, bench: Bench, call: Call, group: Group) -> None:
         self._bench, self._call, self._group = bench, call, group
+        self._before: dict[int, Array | None] = {}
         self._heads = bench.config.heads
         own = {name: bench.weights[name] for name in group.names}
         self._flat = np.concatenate([x.ravel() for x in own.values()])
@@ -129,7 +153,21 @@ class _Symmetries:
             for (name, x), start in zip(own.items(), starts, strict=False)
         }
 
-    def holds(self, how: Arrangement) -> bool:
+    def distinct(self, candidates: Sequence[Arrangement]) -> Iterator[Arrangement]:
+        """Without those that only exchange the queries and keys of an earlier one."""
+        seen = set()
+        for how in candidates:
+            where = self._where(how)
+            key = (
+                frozenset(where[name].tobytes() for name in ("w_q", "w_k")),
+                where["w_v"].tobytes(),
+            )
+            if key not in seen:
+                seen.add(key)
+                yield how
+
+    def holds(self, how: Arrangement, roles: str, length: int = LENGTH) -> bool:
+        """Whether the symmetries of these roles hold. With all three, heads change places too."""
         weights, heads, rng = self._read(how), self._heads, self._bench.rng
         width = weights["w_q"].shape[1] // heads
         if len(weights["w_q"]) != self._bench.config.d_model:
@@ -139,11 +177,11 @@ class _Symmetries:
             * rng.uniform(0.7, 1.4, (heads, 1, width))
             for _ in range(2)
         ]
-        factors = {"q": mixes[0], "k": np.linalg.inv(mixes[0]).mT}
+        factors = {"q": mixes[0], "k": np.linalg.inv(mixes[0]).mT} if "q" in roles else {}
         order = np.arange(heads)
-        if "w_o" in weights:
+        if "w_o" in weights and "v" in roles:
             factors |= {"v": mixes[1], "o": np.linalg.inv(mixes[1]).mT}
-            order = np.roll(order, 1)
+            order = np.roll(order, roles == "qkv")
         changed = {}
         for name, x in weights.items():
             if name != "b_o" and name[-1] in factors:
@@ -152,7 +190,7 @@ class _Symmetries:
                 changed[name] = (
                     mixed.reshape(x.T.shape).T if name == "w_o" else mixed.reshape(x.shape)
                 )
-        return self._unnoticed(how, changed, {})
+        return bool(changed) and self._unnoticed(how, changed, {}, length)
 
     def keys_can_shift(self, how: Arrangement) -> bool:
         """Adding one vector to all keys changes nothing, where adding it to the queries does."""
@@ -177,17 +215,27 @@ class _Symmetries:
         return {name: x.astype(int) for name, x in places.items()}
 
     def _unnoticed(
-        self, how: Arrangement, changed: Mapping[str, Array], others: Mapping[str, Array]
+        self,
+        how: Arrangement,
+        changed: Mapping[str, Array],
+        others: Mapping[str, Array],
+        length: int = LENGTH,
     ) -> bool:
-        bench, flat, where = self._bench, self._flat.copy(), self._where(how)
+        flat, where = self._flat.copy(), self._where(how)
         for name, x in changed.items():
             flat[where[name]] = x
-        outputs = []
-        for values in (self._flat, flat):
-            bench.load({**others, **{n: values[p.astype(int)] for n, p in self._places.items()}})
-            outputs.append(bench.run(self._call))
-        bench.load()
-        before, after = outputs
+        if others or length not in self._before:
+            self._before[length] = self._output(self._flat, others, length)
+        before, after = self._before[length], self._output(flat, others, length)
+        if others:
+            del self._before[length]
         if before is None or after is None:
             return False
         return bool(np.abs(after - before).max() <= 2e-4 * np.abs(before).max())
+
+    def _output(self, flat: Array, others: Mapping[str, Array], length: int) -> Array | None:
+        bench = self._bench
+        inputs = {r: x[:, :length] for r, x in bench.arrays.items() if bench.cross or r == "query"}
+        own = {name: flat[places.astype(int)] for name, places in self._places.items()}
+        with bench.loaded({**others, **own}):
+            return bench.run(self._call, inputs)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from inspect import Parameter
 from typing import Any
 
@@ -13,10 +14,10 @@ from transformer_conformance.binding import hints
 from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.pins import Pin
 from transformer_conformance.binding.sizes import ROLES, Options, Sizes
-from transformer_conformance.discovery.definitions import Definition
+from transformer_conformance.discovery.definitions import READY_MADE, Definition
 from transformer_conformance.discovery.kinds import words
 from transformer_conformance.discovery.missing import Missing
-from transformer_conformance.findings import Unverifiable
+from transformer_conformance.findings import Raised, Unverifiable
 from transformer_conformance.libraries.base import Library
 from transformer_conformance.pulse import target_code
 from transformer_spec import Config
@@ -29,6 +30,7 @@ PROBE = Config(
 ARRAY_ROLES = ("query", "key", "value", "mask", "causal", "need_weights", "training", "target")
 
 _MOST_ASSIGNMENTS = 60
+_ASSEMBLED = r"encoder|decoder|generator|projection layer|(src|tgt|trg) embed"
 _PARTS = {
     "multi_head_attention": r".*\b(attention|attn|att|mha)( (block|layer|module))?",
     "feed_forward": r".*(feed ?forward|\bffn?|\bmlp|(point|position) ?wise)( (block|layer|net\w*))?",
@@ -73,10 +75,27 @@ class Subject:
         own = self.definition.options.get(parameter.name)
         if isinstance(own, bool | str) or inspect.isroutine(own):
             return [Fixed(own)]
+        if (
+            parameter.default is Parameter.empty
+            and self.kind == "transformer"
+            and hints.matches(_ASSEMBLED, parameter.name)
+        ):
+            return self._stack(parameter.name)
         if parameter.default is Parameter.empty and (part := self._part(parameter)):
             return [part, *(hints.setting_roles(parameter, self.kind) or ())]
         found = hints.setting_roles(parameter, self.kind)
         return None if found is None else [*found]
+
+    def _stack(self, name: str) -> list[Value]:
+        for definition in self.definition.direct_uses:
+            if name in READY_MADE and words(definition.name).endswith(name):
+                found = recipes(replace(self, definition=definition, pin=Pin()))
+                if own := list(itertools.islice(filter(_builds, found), 2)):
+                    return [*own]
+        raise Unverifiable(
+            f"its caller builds its {name}; add a function such as "
+            "make_model(vocab_size, d_model, heads, layers) that returns the whole model"
+        )
 
     def _part(self, parameter: Parameter) -> Recipe | None:
         stated = str(getattr(parameter.annotation, "__name__", parameter.annotation))
@@ -195,6 +214,12 @@ def describe(roles: Mapping[str, Value]) -> str:
         return name if words(text) == words(name) else f"{name}={text}"
 
     return ", ".join(one(name, role) for name, role in roles.items())
+
+
+def _builds(recipe: Recipe) -> bool:
+    with suppress(Raised):
+        return not recipe.guessed and bool(recipe.build(PROBE))
+    return False
 
 
 def _is_size(value: Value) -> bool:

@@ -46,11 +46,20 @@ class _Way:
     def rates(self, d_model: int, warmup: int, step: int) -> Iterator[float]:
         """From update number `step` on, if it can start there, or else from the first."""
         optimizer = _optimizer() if "optimizer" in self._all_roles else None
-        extra = {"warmup": warmup, "optimizer": optimizer, "step": step - 1 + self.first}
+        extra = {
+            "parameters": _parameters() if self.is_driven else None,
+            "warmup": warmup,
+            "optimizer": optimizer,
+            "step": step - 1 + self.first,
+        }
         built = self.recipe.build(replace(PROBE, d_model=d_model), **extra)
         schedule = built.module if built.module is not None else built.call(self.roles, {})
         if "step" in self.roles.values():
             yield float(schedule)
+        elif "parameters" in self._all_roles:  # It is an optimiser, which sets its own rate.
+            for number in range(1, _MOST_UPDATES + 1):
+                self._advance(built, schedule, number)
+                yield schedule.param_groups[0]["lr"]
         elif optimizer is None:
             yield float(self._advance(built, schedule, step))
         else:
@@ -62,7 +71,7 @@ class _Way:
 
     @property
     def is_driven(self) -> bool:
-        return "optimizer" in self._all_roles
+        return "optimizer" in self._all_roles or "parameters" in self._all_roles
 
     def _driven(self, built: Built, schedule: Any, optimizer: Any) -> Iterator[float]:
         set_at_once = hasattr(schedule, "last_epoch") or optimizer.param_groups[0]["lr"] != 1
@@ -126,6 +135,12 @@ def _bind(way: _Way) -> Binding:
     return Binding(entry, way.recipe, not math.isclose(second, 2 * first, rel_tol=1e-5))
 
 
+def _parameters() -> list[Any]:
+    import torch
+
+    return [torch.zeros(1, requires_grad=True)]
+
+
 def _optimizer() -> Any:
     """One that notes the rate of each update."""
     import torch
@@ -134,6 +149,6 @@ def _optimizer() -> Any:
         def step(self, closure: Any = None) -> Any:
             self.used = [self.param_groups[0]["lr"]]
 
-    optimizer = Noting([torch.zeros(1)], {"lr": 1.0})
+    optimizer = Noting(_parameters(), {"lr": 1.0})
     optimizer.used = []
     return optimizer

@@ -25,6 +25,7 @@ _DERIVED: dict[str, Callable[["Sizes"], Any]] = {
     "keep_rate": lambda s: 1 - s["dropout"],
     "confidence": lambda s: 1 - s["smoothing"],
     "vocabulary": lambda s: _Vocabulary(s["vocab_size"]),
+    "shape": lambda s: [s["d_model"]],
     "device": lambda s: s.device,
 }
 ROLES = (*sorted(CONFIG_FIELDS - {"d_v", "learned_positions"} | _DERIVED.keys()), *_CONSTANTS)
@@ -92,7 +93,11 @@ class Options:
         value = self.__default(name)
         role = self.__sizes.role_of(name)
         if role and (
-            value is self or value is None or type(value) in (int, float) or role == "device"
+            isinstance(role, Fixed)
+            or value is self
+            or value is None
+            or type(value) in (int, float)
+            or role == "device"
         ):
             return self.__sizes[role]
         if value is not self:

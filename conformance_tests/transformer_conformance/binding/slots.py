@@ -17,6 +17,7 @@ _ALONE = {
     "multi_head_attention": "A",
     "feed_forward": "F",
     "layer_norm": "",
+    "dropout": "",
     "embedding": "T",
     "positional_encoding": "P?",
 }

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from transformer_conformance.binding.bench import Bench
+from transformer_conformance.binding.bench import LENGTH, Bench
 from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.weights import groups_of
@@ -16,12 +16,8 @@ def wrapping(bench: Bench, call: Call) -> dict[str, Choice]:
     except Mismatch:
         return {}
     has_norm = any(group.kind == "N" for group in groups)
-    bench.load({n: 0 * bench.weights[n] for g in groups if g.kind != "N" for n in g.names})
-    output, other = (
-        bench.run(call),
-        bench.run(call, {"query": bench.draw(len(bench.arrays["query"][0]))}),
-    )
-    bench.load()
+    with bench.loaded({n: 0 * bench.weights[n] for g in groups if g.kind != "N" for n in g.names}):
+        output, other = bench.run(call), bench.run(call, {"query": bench.draw(LENGTH)})
     if output is None or output.shape != bench.arrays["query"].shape or bench.same(output, other):
         return {"wrapping": "norm_only"} if has_norm else {}
     if has_norm:

@@ -82,11 +82,12 @@ def _survivors_are_scaled(trial: Trial) -> None:
         trial.require_close(budget, {OUTPUT: gradient}, message)
 
 
-def _require_rate(events: Array, rate: float, what: str) -> None:
+def _require_rate(events: Array, rate: float, what: str, excuse: str = "") -> None:
     if abs(events.mean() - rate) > _SIGMAS * math.sqrt(rate * (1 - rate) / events.size):
         raise Violation(
             f"{what} at the wrong rate",
             f"{events.mean():.3f} of {events.size:,} elements, expected {rate:.3f}",
+            excuse=excuse,
         )
 
 
@@ -164,8 +165,11 @@ def _every_site_drops(trial: Trial) -> None:
                 seen[site].append(~kept)
     if not seen:
         raise Uninformative("no gradient reached its parameters")
-    for site, dropped in seen.items():
-        _require_rate(np.array(dropped), case.config.dropout, f"the output of {site} is dropped")
+    omitted = [site for site in seen if site.startswith("the embedded") and not np.any(seen[site])]
+    for site in sorted(seen, key=omitted.__contains__):
+        excuse = "many models leave out this one regulariser" * (site in omitted)
+        what = f"the output of {site} is dropped"
+        _require_rate(np.array(seen[site]), case.config.dropout, what, excuse)
 
 
 def _replay(trial: Trial, case: Case) -> None:
@@ -242,6 +246,7 @@ IN_LAYERS = (
         [_ONE_TOKEN],
         [*_IN_TRAINING, needs.no_input_norm],
         after_formula=True,
+        after="DRP-4",
         effort=0.25,
     ),
 )

@@ -18,6 +18,8 @@ from transformer_spec import InputError
 
 SUFFIXES = (".py", ".ipynb")
 MOST_FILES = 2000
+READY_MADE = ("encoder", "decoder")
+"""A constructor that takes one of these is taken to use the class of that name beside it."""
 
 _NOT_THE_PRODUCT = {"site-packages", "node_modules", "build", "venv", "test", "tests"}
 
@@ -150,6 +152,15 @@ def _referenced(source: Source, node: Defined) -> Iterator[tuple[Source, Defined
         found = None
         if isinstance(inner, ast.Name):
             found = source.definition(inner.id)
+        elif (
+            isinstance(inner, ast.arg)
+            and inner.arg in READY_MADE
+            and isinstance(node, ast.ClassDef)
+        ):
+            names = [
+                n for n in source.binders if n.lower() in (inner.arg, f"transformer{inner.arg}")
+            ]
+            found = source.definition(names[-1]) if names else None
         elif isinstance(inner, ast.Attribute) and isinstance(inner.value, ast.Name):
             itself = inner.value.id == source.file.parent.name
             module = source.imported_source(inner.value.id) or (source if itself else None)

@@ -20,7 +20,7 @@ _CHORES = (
     r"eval|evaluate|load|save|print|log|config|configs|args|dataset|batch|tokenizer|init|forward\d|"
     r"backward|grad|derivative|output|outputs|benchmark|check|prepare|split|reshape|transpose)\b"
 )
-_OTHER_MODELS = r"\b(lstm|gru|rnn|conv2d)(\b|cell)"
+OTHER_MODELS = r"\b(lstm|gru|rnn|conv2d)(\b|cell)|^glu$"
 BEYOND_THE_PAPER = (
     r"\b(rms|rmsnorm|rotary|rope|alibi|relative|rel|swiglu|geglu|glu|gated|moe|experts?|additive|"
     r"bahdanau|luong|sparse|local|sliding|window|linformer|performer|lsh|latent|grouped|gqa|mqa|"
@@ -86,7 +86,7 @@ def kind_of(definition: Definition) -> str | None:
     for kind, (named, written) in _BY_CODE.items():
         if re.search(named, name) and re.search(written, definition.code, re.IGNORECASE):
             return kind if _plausible(kind, definition) else None
-    if not attends or says(_OTHER_MODELS, definition.all_mentions) or re.search("mask$", name):
+    if not attends or says(OTHER_MODELS, definition.all_mentions) or re.search("mask$", name):
         return None
     if definition.is_class:
         if not _is_callable(definition):

@@ -25,7 +25,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from transformer_conformance.discovery.missing import Missing
-from transformer_conformance.discovery.reading import DEVICE, read_statements
+from transformer_conformance.discovery.reading import AS_MASK, DEVICE, as_mask, read_statements
 from transformer_spec import InputError
 
 Defined = ast.ClassDef | ast.FunctionDef
@@ -97,6 +97,7 @@ class Source:
         self.module = ModuleType(f"tspec_target_{next(_serial)}")
         fallback = _OnDemand({n: v for n, v in vars(builtins).items() if n not in self.binders})
         fallback.lookup, fallback["__import__"] = self.lookup, self._import
+        fallback[AS_MASK] = as_mask
         vars(self.module).update(
             __builtins__=fallback, __file__=str(self.file), __getattr__=self._attribute
         )

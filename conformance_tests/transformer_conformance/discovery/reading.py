@@ -8,15 +8,23 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import decode_source
 from pathlib import Path
+from typing import Any
 
 from transformer_spec import InputError
 
 DEVICE = "__tspec_device__"
 """The global that stands in the statements for a hard-coded GPU."""
+AS_MASK = "__tspec_as_mask__"
+"""The global that stands for `as_mask`."""
 
 _MAGIC = re.compile(r"^([ \t]*)(?:!|%%?)[a-zA-Z].*$", re.MULTILINE)
 _COMPILERS = re.compile(r"\b(jit|njit|compile)\b")
 _REMOVED_ALIASES = ("float", "int", "bool")
+
+
+def as_mask(value: Any) -> Any:
+    """PyTorch once took bytes for a mask, and now takes only booleans."""
+    return value.bool() if str(getattr(value, "dtype", "")) == "torch.uint8" else value
 
 
 def read_statements(path: Path) -> list[ast.stmt]:
@@ -51,6 +59,8 @@ class _Portable(ast.NodeTransformer):
         function = node.func
         if isinstance(function, ast.Attribute) and function.attr == "cuda":
             function.attr, node.args, node.keywords = "to", [ast.Name(DEVICE, ast.Load())], []
+        if getattr(function, "attr", "").startswith("masked_") and node.args:
+            node.args[0] = ast.Call(ast.Name(AS_MASK, ast.Load()), node.args[:1], [])
         node.args = [_on_device(argument) for argument in node.args]
         for keyword in node.keywords:
             keyword.value = _on_device(keyword.value)

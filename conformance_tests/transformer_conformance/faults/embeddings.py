@@ -145,7 +145,7 @@ FAULTS = (
     Fault(
         "table-not-cut",
         "positional_encoding",
-        "the table is not cut to the input's length, so only one length works (§3.5)",
+        "the table is not cut to the input's length, or its rows are hard-coded, so only one length works (§3.5)",
         "add its first `length` rows",
         signs=seen_in("POS-1", "GEN-1", when=_one_length_only),
     ),

@@ -32,11 +32,23 @@ def _on_the_query_axis(ref: Reference, paper: Function, scores: Any, mask: Any) 
 
 
 _UNMASKED = {"pattern": ["full"], "padding": ["none"]}
+_MASKED = (
+    "softmax",
+    "attention",
+    "multi_head_attention",
+    "encoder_layer",
+    "decoder_layer",
+    "transformer",
+)
 _FORMULAS = ("SMX-1", "ATT-1", "MHA-1", "ENC-1", "DEC-1", "MOD-1")
 
 
 def _fill_overflows(seen: Evidence) -> bool:
-    if seen.is_precise or not re.search("overflow|NaN|infinity", seen.violation.message):
+    if (
+        seen.is_precise
+        or seen.candidate.component.name not in _MASKED
+        or not re.search("overflow|NaN|infinity", seen.violation.message)
+    ):
         return False
     return "overflow" in seen.violation.message or (seen.runs(_UNMASKED) and seen.passes(_UNMASKED))
 
@@ -112,7 +124,7 @@ FAULTS = (
         "the mask's fill does not fit half precision",
         "fill with -inf, or with the dtype's own finfo(dtype).min",
         signs=seen_in(
-            *_FORMULAS, "GEN-1", "GEN-4", "GEN-5", "SMX-2", "SMX-5", "ATT-2", when=_fill_overflows
+            *_FORMULAS, "GEN-1", "GEN-5", "SMX-2", "SMX-5", "ATT-2", when=_fill_overflows
         ),
     ),
     Fault(

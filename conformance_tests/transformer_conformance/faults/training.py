@@ -67,7 +67,6 @@ def _at_the_edges(seen: Evidence) -> bool:
         "spread": [2],
         "length": [3, 4],
         "batch": [2],
-        "smoothing": [0.1],
     }
     return seen.is_precise and seen.passes(easy)
 
