@@ -142,7 +142,7 @@ class Instance:
         except (TypeError, ValueError) as error:
             raise Violation(f"returns {type(native).__name__}, not an array") from error
         if output.shape != shape:
-            raise Violation("returns the wrong shape", f"got {output.shape}, expected {shape}")
+            raise Raised("returns the wrong shape", f"got {output.shape}, expected {shape}")
         return output
 
     def gradients(

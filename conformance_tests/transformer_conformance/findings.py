@@ -16,7 +16,7 @@ class Violation(Exception):
 
 
 class Raised(Violation):
-    """The implementation raised an exception."""
+    """The implementation raised an exception, or gave a result of the wrong shape."""
 
     @property
     def is_fatal(self) -> bool:

@@ -1,7 +1,7 @@
 """Which named variants an implementation takes."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -14,7 +14,6 @@ from transformer_conformance.probes import CLEARLY_CLOSER, Explanation, Probes, 
 from transformer_spec.parameters import parameters
 from transformer_spec.variants import VARIANTS, Choice, Choices
 
-_SHORTLIST = 24
 _EXACT_UNITS = 3
 """Probes that agree this well leave nothing for a variant to explain."""
 
@@ -92,24 +91,35 @@ def _explain(
     """The choices that reproduce the probes, or `start` if none do."""
     if not probes.seen or probes.units(start) <= _EXACT_UNITS:
         return start
-    best = start
     # One change at a time settles most code. A wrong number can blur a close discrete choice, and
     # the reverse, so the fit of the numbers alternates with the search.
-    for together in (False, True, False):
-        for group in [names] if together else [[name] for name in (*names, *names)]:
-            others = [other for other in _alternatives(best, group) if search.admits(other.choices)]
-            if len(others) > _SHORTLIST:
-                shortlist = sorted(others, key=probes.first_distance)[:_SHORTLIST]
-                others = [other for other in others if other in shortlist]
-            distance = probes.distance(best)
-            for other in others:
-                if (closer := probes.distance(other)) < CLEARLY_CLOSER * distance:
-                    best, distance = other, closer
-        best = probes.fit_numbers(best, names)
-        if probes.units(best) <= _EXACT_UNITS:
-            return best
+    tried, singly = [], [[name] for name in (*names, *names)]
+    for groups in (singly, [list(names)]):
+        best = start
+        # The first probe is one on which the numbers hardly show.
+        for distance in (probes.first_distance, probes.distance):
+            for group in groups if distance == probes.first_distance else singly:
+                best = _nearest(distance, search, best, group)
+            best = probes.fit_numbers(best, names)
+            if probes.units(best) <= _EXACT_UNITS:
+                return best
+        tried.append(best)
+    best = min(tried, key=probes.distance)
     options = [best, best.choosing({"matmul_precision": "tf32"})][: 1 + on_cuda]
     return next((option for option in options if probes.units(option) <= OUTPUT_UNITS), start)
+
+
+def _nearest(
+    distance: Callable[[Explanation], float],
+    search: Search,
+    best: Explanation,
+    names: Sequence[str],
+) -> Explanation:
+    least = distance(best)
+    for other in _alternatives(best, names):
+        if search.admits(other.choices) and (closer := distance(other)) < CLEARLY_CLOSER * least:
+            best, least = other, closer
+    return best
 
 
 def _alternatives(start: Explanation, names: Sequence[str]) -> list[Explanation]:

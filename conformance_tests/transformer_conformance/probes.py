@@ -71,7 +71,7 @@ class Probes:
         return float(np.linalg.norm(self._errors(explanation)))
 
     def first_distance(self, explanation: Explanation) -> float:
-        """On one probe alone, to sift many explanations."""
+        """On the first probe alone."""
         return float(np.linalg.norm(self._errors(explanation, 1)))
 
     def fit_numbers(self, explanation: Explanation, names: Sequence[str]) -> Explanation:

@@ -68,6 +68,12 @@ class Attempt:
     def build(self, config: Config) -> Built:
         built = self.recipe.build(config)
         self.adapt(built)
+        for name, parameter in built.library.parameters(built.module).items():
+            if hints.matches(
+                hints.SEGMENTS, name
+            ):  # At zero, BERT's table of segments is as if absent.
+                built.library.overwrite(parameter, 0 * parameter)
+                built.library.freeze(parameter)
         roles = {name: str(role) for name, role in self.call.roles.items()}
         if weights := {n: r.removeprefix("weight ") for n, r in roles.items() if "weight " in r}:
             built.module = built.library.holder(self._own_weights(weights, built))
@@ -336,7 +342,7 @@ def _not_heeded(weights: Mapping[str, Array], config: Config) -> set[str]:
 
 @contextmanager
 def refusals() -> Iterator[None]:
-    """A constructor may refuse some settings, with an error of its own."""
+    """Code may refuse some cases, with an error of its own."""
     try:
         yield
     except Raised as error:
@@ -347,7 +353,5 @@ def refusals() -> Iterator[None]:
             trace and trace.tb_frame.f_code.co_code[trace.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
         )
         if raising and isinstance(error.__cause__, AssertionError | ValueError):
-            raise Uninformative(
-                f"its constructor refuses the settings: {error.__cause__}"
-            ) from error
+            raise Uninformative(f"it refuses such cases: {error.__cause__}") from error
         raise

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from transformer_conformance.binding.attempts import (
     attempts,
     best,
     entry_for,
+    refusals,
     tentative,
     with_signature,
 )
@@ -26,6 +27,7 @@ from transformer_conformance.binding.call import SEQUENCES, Call, MaskUse
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.mask_forms import ADDED, MaskForm
 from transformer_conformance.binding.mask_search import (
+    HAS_AN_EFFECT,
     WORKS,
     WORKS_IF_SHARED,
     Found,
@@ -163,10 +165,20 @@ def _masks(subject: Subject, bench: Bench, call: Call) -> Masks:
         if found and found[-1].grade >= WORKS_IF_SHARED:
             _adopt(masks, bench, name, found[-1].call.masks[name])
         else:
-            faulty.append((name, [each.call.masks[name] for each in found]))
-    for name, uses in faulty:
+            faulty.append((name, found))
+    for name, found in faulty:
         served = {masks.call.masks[carrier].hides for carrier in masks.carriers.values()}
-        if use := next((use for use in uses if use.hides not in served), None):
+        # Beside a mask that works, another may still be the only one for the padding.
+        padding = (
+            [] if "key_mask" in masks.carriers else [f for f in found if f.grade == HAS_AN_EFFECT]
+        )
+        uses = [f.call.masks[name] for f in found if f.call.masks[name].hides not in served]
+        uses += [
+            u
+            for f in padding
+            if (u := f.call.masks[name]).form and not u.form.per_query and u.hides == "query"
+        ]
+        if use := next(iter(uses), None):
             _adopt(masks, bench, name, use)
         elif len(served) < 1 + bench.cross:
             masks.doubt = (
@@ -257,7 +269,9 @@ def _calling(masks: Masks, roles: tuple[str, ...]) -> Callable[[Built], Callable
                 assert use.form
                 own = own.with_masks({name: replace(use, form=MaskForm(ADDED, use.form.shape))})
             flags = {flag: bool(features.get(flag)) for flag in masks.flags}
-            return own.run(built, given, values, flags)
+            # Code may mean its mask for self-attention alone, and say so.
+            with refusals() if values else nullcontext():
+                return own.run(built, given, values, flags)
 
         return with_signature(call, roles, [*masks.carriers, *masks.flags])
 

@@ -8,6 +8,7 @@ from types import CodeType, FrameType
 
 import numpy as np
 
+from transformer_conformance.binding import hints
 from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.recipe import PROBE, Built
 from transformer_conformance.discovery.missing import Missing
@@ -50,7 +51,9 @@ class Bench:
         if self.inputs == "heads":
             return self.rng.standard_normal((BATCH, PROBE.heads, length, config.d_k))
         x = self.rng.standard_normal((BATCH, length, config.d_model))
-        x[..., 0] = 1  # A feature that all positions share tells keys from queries.
+        # A feature that all positions share, behind a norm too, tells keys from queries.
+        rest = x[..., 1:] - x[..., 1:].mean(-1, keepdims=True)
+        x[..., 0], x[..., 1:] = 1, rest / rest.std(-1, keepdims=True)
         return x
 
     def natives(self, changes: Mapping[str, Array]) -> dict[str, object]:
@@ -164,7 +167,11 @@ class Bench:
         first_names = {id(parameter): name for name, parameter in reversed(own.items())}
         for name in reversed(first_names.values()):
             values = self.library.numpy(own[name])
-            if values.size and (self.library.is_trainable(own[name]) or not _is_constant(values)):
+            if (
+                values.size
+                and not hints.matches(hints.SEGMENTS, name)
+                and (self.library.is_trainable(own[name]) or not _is_constant(values))
+            ):
                 self.initial[name], noise = values, self.rng.standard_normal(values.shape)
                 vector = values.squeeze().ndim < 2
                 self.weights[name] = is_gain(values) + 0.3 * noise if vector else noise / width**0.5

@@ -185,6 +185,8 @@ class Binder:
             ]
             for binding in self._bound(simpler):
                 parts[binding.entry.component].append(binding.recipe)
+        if kind == "transformer":  # Which weight is which shows most clearly in the parts.
+            self._bound([d for d in reversed(definition.uses) if self.kinds.get(d) == ATTENDING])
         configs = [
             d
             for d in self._all

@@ -81,6 +81,8 @@ class Call:
         for name, role in self.roles.items():
             if role in SEQUENCES:
                 given[name] = natives[id(arrays[role])]
+            elif role == "segments":
+                given[name] = 0 * natives[id(arrays["query"])]
             elif role == "mask":
                 given[name] = self._mask(built, name, arrays, masks.get(name))
             elif role in ("causal", "need_weights"):

@@ -47,6 +47,8 @@ def _evident_role(subject: Subject, parameter: Parameter, first: bool) -> Value 
     name = parameter.name
     if name in subject.pinned:
         return subject.pinned[name]
+    if hints.matches(hints.SEGMENTS, name) and parameter.default is Parameter.empty:
+        return "segments"
     if hints.matches(hints.TRAINING, name):
         return "training"
     if hints.matches(hints.NEED_WEIGHTS, name):

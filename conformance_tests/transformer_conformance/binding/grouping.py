@@ -55,7 +55,7 @@ def group(uses: Sequence[str], initial: Mapping[str, Array], config: Config) -> 
 def _items(uses: Sequence[str], initial: Mapping[str, Array], config: Config) -> list[Group]:
     """Each use of a matrix, with its bias, or of a norm."""
     vectors = {name for name in uses if _is_vector(initial[name], config)}
-    partners = _partners(list(dict.fromkeys(uses)), vectors, initial)
+    partners = _partners(uses, vectors, initial)
     items = []
     for name in uses:
         if name in partners.values():
@@ -74,7 +74,9 @@ def _is_vector(values: Array, config: Config) -> bool:
     return len(sizes) < 2 or sorted(sizes) == sorted((config.heads, config.d_k))
 
 
-def _partners(order: list[str], vectors: set[str], initial: Mapping[str, Array]) -> dict[str, str]:
+def _partners(
+    uses: Sequence[str], vectors: set[str], initial: Mapping[str, Array]
+) -> dict[str, str]:
     """The bias of each matrix and each gain: its only sibling, or else the next to be used."""
 
     def owner(name: str) -> str:
@@ -84,6 +86,7 @@ def _partners(order: list[str], vectors: set[str], initial: Mapping[str, Array])
         named = re.search(r"\b(gain|gamma|weight|scale|alpha)$", words(name))
         return name in vectors and (is_gain(initial[name]) or bool(named))
 
+    order = list(dict.fromkeys(uses))
     biases = [name for name in order if name in vectors and not gains(name)]
     partners = {}
     for bias in biases:
@@ -91,7 +94,9 @@ def _partners(order: list[str], vectors: set[str], initial: Mapping[str, Array])
         if len(siblings) == 1 and siblings[0] not in biases:
             partners[siblings[0]] = bias
     for bias in reversed([bias for bias in biases if bias not in partners.values()]):
-        free = [n for n in order[: order.index(bias)] if n not in biases and n not in partners]
+        before = uses[: uses.index(bias)]
+        free = [n for n in before if n not in biases and n not in partners]
+        free = [n for n in free if initial[n].size % initial[bias].size == 0]
         if not free:
             raise Mismatch(f"{bias} is added to no matrix's product")
         partners[free[-1]] = bias

@@ -98,7 +98,7 @@ _REQUIRED: list[tuple[str, tuple[Any, ...]]] = [
     (r".*\b(act|activation)\b.*", ("relu",)),
     (r"reduction", ("mean",)),
     (
-        r"dtype|name|.*\b(cache|past|state|rng|seed|init (fn|func|method)|initiali[sz]er|weights)\b.*",
+        r"dtype|(.* )?(name|type|path|dir|file)|.*\b(cache|past|state|rng|seed|init (fn|func|method)|initiali[sz]er|weights)\b.*",
         (None,),
     ),
     (
@@ -167,7 +167,7 @@ def _may_replace(default: object, roles: tuple[str, ...], name: str) -> bool:
             or isinstance(default, int)
             or roles[0] in ("one", "warmup", "max_length")
         )
-    return (default is None and "hid" in name) or (
+    return (default is None and bool(re.search("hid|shape", name))) or (
         isinstance(default, int) and default not in (-1, 1, 2, 3)
     )
 
@@ -187,6 +187,7 @@ MASK = r"(?!.*head).*mask.*|.*\b(valid lens?|lengths|lens)\b.*|(attn|attention) 
 QUERY_MASK = r"(non ?pad|query|q) mask"
 CAUSAL = r".*causal.*|(is |use |apply )?mask(ed|ing)?( future)?|look ?ahead"
 NEED_WEIGHTS = r"(need|return|output|ret) (weights?|att\w*)( \w+)?"
+SEGMENTS = r".*\b(seg|segments?|token type)\b.*"
 TRAINING = r"(is )?train(ing)?"
 
 

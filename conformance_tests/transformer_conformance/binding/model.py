@@ -223,7 +223,10 @@ def _masks(attempt: Attempt, bench: Bench, stacks: str) -> tuple[Call, list[str]
         targets = [
             n
             for n in names
-            if hints.matches(r".*\b(tgt|trg|tar|target|dec\w*|causal|look|y)\b.*", n)
+            if hints.matches(
+                r".*\b(tgt|trg|tar|target|dec\w*|causal|look|future|subsequent|no ?pe[ae]k|y)\b.*",
+                n,
+            )
         ]
         of_source = [n for n in names if n not in targets or hints.matches(hints.CROSS, n)]
         if not targets and not any(hints.matches(hints.SOURCE, name) for name in names):

@@ -19,6 +19,7 @@ from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.recipe import Built, Subject
 from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.binding.wrapping import wrapping
+from transformer_conformance.discovery.kinds import says
 from transformer_conformance.findings import Unverifiable
 from transformer_spec.variants import Choice
 
@@ -65,9 +66,12 @@ def _gain(attempt: Attempt, bench: Bench) -> dict[str, Choice]:
     if output is None or not np.allclose(output, output[0, 0]):
         raise NoComponent("adds positions too, so it is checked only within a model")
     bare = any(np.isclose(table, output[0, 0, 0]).any() for table in bench.weights.values())
+    users = attempt.subject.users
+    given = (part for user in users for part in user.direct_uses if says("emb", part.mentions))
+    callers = {*users, *given} - {attempt.subject.definition}
     bodies = [
         re.sub(r"(?s)def (__init__|\w*init\w*)\(.*?(?=\n    def |$)", "", user.code)
-        for user in attempt.subject.users
+        for user in callers
     ]
     scaled = any(re.search(r"sqrt|0\.5|scale", body) for body in bodies)
     return {"embedding_gain": "caller"} if bare and scaled else {}

@@ -101,8 +101,11 @@ def _tell_keys(
     if found.roles == named or found == like:
         return found, True
     swapped = replace(found, roles=found.roles.translate(str.maketrans("qk", "kq")))
-    keys = [how for how in (found, swapped) if probe.keys_can_shift(how)]
-    return (keys[0], True) if len(keys) == 1 else (found, False)
+    for forced in (False, True):
+        keys = [how for how in (found, swapped) if probe.keys_can_shift(how, forced)]
+        if len(keys) == 1:
+            return keys[0], True
+    return found, False
 
 
 def _named(group: Group, pinned: Mapping[str, str]) -> str | None:
@@ -192,18 +195,18 @@ class _Symmetries:
                 )
         return bool(changed) and self._unnoticed(how, changed, {}, length)
 
-    def keys_can_shift(self, how: Arrangement) -> bool:
+    def keys_can_shift(self, how: Arrangement, forced: bool) -> bool:
         """Adding one vector to all keys changes nothing, where adding it to the queries does."""
         weights = self._read(how)
         if "b_k" in weights:
             return self._unnoticed(how, {"b_k": weights["b_k"] + 1}, {})
         shifted = weights["w_k"] + (np.arange(len(weights["w_k"])) == 0)[:, None]
-        # Behind a norm with a gain of 0 there, feature 0 is still the same at all positions.
+        # With gains of 0 there, every norm gives feature 0 one value at all positions.
         others = {n: x for n, x in self._bench.weights.items() if n not in self._places}
         gains = {
             name: x * (np.arange(x.size) > 0).reshape(x.shape)
             for name, x in others.items()
-            if x.size == self._bench.config.d_model and x.mean() > 0.6
+            if forced and x.size == self._bench.config.d_model and x.mean() > 0.6
         }
         return self._unnoticed(how, {"w_k": shifted}, gains)
 

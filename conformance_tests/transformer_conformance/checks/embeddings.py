@@ -41,6 +41,8 @@ def _odd_width(trial: Trial) -> None:
 
 def gain_is_legitimate(choices: Choices) -> bool:
     gain = choices["embedding_gain"]
+    if gain == "logits" and choices.get("stacks") == "encoder_only":
+        return False
     return gain != "caller" and (gain != "absent" or choices.get("positions") == "learned")
 
 

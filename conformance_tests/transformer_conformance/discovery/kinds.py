@@ -18,7 +18,7 @@ _BUILT_IN = r"^(multihead attention|transformer( (en|de)coder( layer)?)?)$"
 _CHORES = (
     r"\b(test|tests|plot|show|draw|viz|visuali[sz]\w*|display|example|demo|main|run|train|trainer|"
     r"eval|evaluate|load|save|print|log|config|configs|args|dataset|batch|tokenizer|init|forward\d|"
-    r"backward|grad|derivative|output|outputs|benchmark|check|prepare|split|reshape|transpose)\b"
+    r"backward|grad|derivative|output|outputs|benchmark|check|copy|convert|compare|count|prepare|split|reshape|transpose)\b"
 )
 OTHER_MODELS = r"\b(lstm|gru|rnn|conv2d)(\b|cell)|^glu$"
 BEYOND_THE_PAPER = (
@@ -130,5 +130,7 @@ def _plausible(kind: str, definition: Definition) -> bool:
     ):
         return False
     if kind == "embedding":
-        return not says(r"conv\dd|patch|time|image", [*definition.mentions, definition.name])
+        return not says(
+            r"conv\dd|patch|time|image|segment|token type", [*definition.mentions, definition.name]
+        )
     return kind != "feed_forward" or not says(r"conv2d|class", definition.mentions)
