@@ -164,6 +164,11 @@ class MultiHead(nn.Module):
         self.drop = Dropout(o, c.dropout) if o.inner_dropout == "present" else None
 
     def forward(self, query, key, value, mask=None):
+        if self.o.fault == "across the batch":
+            return self.attend(*(x.transpose(0, 1) for x in (query, key, value))).transpose(0, 1)
+        return self.attend(query, key, value, mask)
+
+    def attend(self, query, key, value, mask=None):
         o, heads = self.o, self.c.heads
         k, v, q = (self.kvq(x).split(self.widths, -1)[i] for i, x in enumerate((key, value, query)))
         if o.fault == "heads by reshape":

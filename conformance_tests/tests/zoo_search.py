@@ -1,8 +1,11 @@
 """The beam search and the BLEU of `zoo`."""
 
-import sacrebleu
+import copy
 
-from transformer_spec import END
+import sacrebleu
+import torch
+
+from transformer_spec import END, START
 
 
 def beam_search(o, model, lengths, beam, alpha):
@@ -10,6 +13,11 @@ def beam_search(o, model, lengths, beam, alpha):
         lengths = [max(lengths)] * len(lengths)
     if o.fault == "beam shared by the batch":
         beam = max(1, beam // len(lengths))
+    if o.fault == "rows kept":  # The model's rows start afresh for each sentence.
+        return [
+            search(o, copy.copy(model) if i else model, i, n + 50, beam, alpha)
+            for i, n in reversed(list(enumerate(lengths)))
+        ][::-1]
     return [search(o, model, i, length + 50, beam, alpha) for i, length in enumerate(lengths)]
 
 
@@ -20,8 +28,15 @@ def search(o, model, sentence, limit, beam, alpha):
     live, done = [([], 0.0)], []
     for length in range(1, limit + 1):
         options = []
-        for tokens, total in live:
-            logits = model.logits(sentence, tokens)
+        if o.fault == "rows kept":
+            parents = (
+                range(len(live)) if length > 2 else [0 if length > 1 else sentence] * len(live)
+            )
+            rows = model.step(
+                torch.tensor(parents), torch.tensor([[START, *t][-1] for t, _ in live])
+            )
+        for row, (tokens, total) in enumerate(live):
+            logits = rows[row] if o.fault == "rows kept" else model.logits(sentence, tokens)
             scores = logits if o.fault == "raw logits" else logits.log_softmax(-1)
             options += [([*tokens, t], total + s) for t, s in enumerate(scores.tolist())]
         if o.fault == "ties reversed":
@@ -37,7 +52,7 @@ def search(o, model, sentence, limit, beam, alpha):
             break
         if done and max(s for _, s in done) >= live[0][1] / penalty(limit):
             break
-    return max(done or live, key=lambda option: option[1])
+    return max(done if o.fault == "needs an end" else done or live, key=lambda option: option[1])
 
 
 def bleu(o, hypotheses, references):

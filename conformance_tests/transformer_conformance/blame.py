@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ from transformer_spec.variants import Choices
 if TYPE_CHECKING:
     from transformer_conformance.examination import Examination
 
+_TRIES, _SMALL = 3, 64
 _FOLLOWS = {"MSK-5": "MSK-4"}
 """A law about gradients, and the law about outputs that has the same cause."""
 
@@ -146,12 +148,21 @@ class Blame:
         precise = DTYPES[candidate.library.dtypes[0]]
         make_trial = partial(probe, candidate, examination.choices, precise, {})
         parts = [part.blame.as_part() for part in examination.parts().values()]
-        found = diagnose(candidate, check, make_trial, examination.choices, parts)
-        if not found:
-            return None
-        with suppress(ValueError, IndexError):  # A fault may not fit other shapes at all.
-            outcome = examination.explore(
-                candidate, check, dtype, found.explanation(), False, Forgiving
-            )
-            return None if outcome.broken or not outcome.cases else found
+        for _ in range(_TRIES):
+            found = diagnose(candidate, check, make_trial, examination.choices, parts)
+            if not found:
+                break
+            try:
+                outcome = examination.explore(
+                    candidate, check, dtype, found.explanation(), False, Forgiving
+                )
+            except (ValueError, IndexError):  # A fault may not fit other shapes at all.
+                break
+            if not outcome.broken:
+                return found if outcome.cases else None
+            # The case that refutes it may tell two similar faults apart.
+            refuting = {label: [pick] for label, pick in outcome.broken.picks.items()}
+            if max(size for size in outcome.broken.picks.values() if type(size) is int) > _SMALL:
+                break
+            check = replace(check, telling=[*check.telling, refuting])
         return None

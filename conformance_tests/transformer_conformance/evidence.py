@@ -43,10 +43,16 @@ class Experiments:
 
     def passes(self, regime: Regime, form: Form = ()) -> bool:
         alike = {label: [pick] for label, pick in self.picks.items() if type(pick) is not int}
-        check = replace(self._check, regimes=[{**alike, **regime}], effort=2)
+        only = self._check.regimes[0] if len(self._check.regimes) == 1 else {}
+        check = replace(self._check, regimes=[{**only, **alike, **regime}], effort=2)
         return self._passes(
             check, self._dtype, replace(self._known, faults=self._known.faults + form)
         )
+
+    def matches(self, regime: Regime, form: Form) -> bool:
+        formula = next(check for check in self.candidate.component.checks if check.is_formula)
+        explanation = replace(self._known, faults=self._known.faults + form)
+        return self._passes(replace(formula, regimes=[regime]), self._dtype, explanation)
 
     def runs(self, regime: Regime) -> bool:
         trial = self.trial(regime)

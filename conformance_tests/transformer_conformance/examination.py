@@ -166,10 +166,7 @@ class Examination:
 
         # A crash that GEN-1 reports would hide what the other checks can find at other sizes.
         shape = [job for job in self.jobs() if job[0].requirement == "GEN-1" != requirement]
-        crashes = any(
-            f and f.message.startswith("raises")
-            for f in (self.result(*job).finding for job in shape)
-        )
+        crashes = any(self.result(*job).finding for job in shape)
         # Code whose parameters are not understood may have limits on its sizes that are not, either.
         kind = Forgiving if crashes or (self.entry.unmatched and self.component.fields) else Trial
         found = self.explore(candidate, check, dtype, Explanation(self._identified), kind=kind)
@@ -235,14 +232,14 @@ class Examination:
             return f"in other dtypes, being unverified in {main}"
         if dtype != main and self._is_broken(check, main):
             return f"in other dtypes, being broken in {main}"
-        earlier = [other for other in self.component.checks if other.requirement == check.after]
+        earlier = [other for other, _ in self.jobs() if other.requirement == check.after]
         if earlier and self.result(earlier[0], main).finding:
             return f"{check.after} must hold first"
         presumes = check.after_formula or (self.entry.tentative and not check.weight_free)
         if candidate.unmatched or check.is_formula or not presumes:
             return None
         formula = next(other for other in self.component.checks if other.is_formula)
-        if self.formula_result().status == "unverified":
+        if self.formula_result().status in ("unverified", "not run"):
             return f"{formula.requirement} must hold first"
         if check.after_formula and self._is_broken(formula, dtype):
             where = "" if self._is_broken(formula, main) else f" in {dtype}"

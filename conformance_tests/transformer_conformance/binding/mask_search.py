@@ -20,6 +20,7 @@ WORKS, WORKS_IF_SHARED, HAS_AN_EFFECT, RUNS = 4, 3, 2, 1
 @dataclass(frozen=True)
 class Found:
     call: Call
+    shape: str
     grade: int
     """Below `WORKS_IF_SHARED`, no form works, and the checks will say so."""
 
@@ -47,8 +48,10 @@ def find_form(
             uses = {name: replace(call.masks[name], form=form, hides=hides) for name in names}
             other = call.with_masks(uses)
             grade = _grade(bench, other, names, unmasked)
-            if grade > (best.grade if best else 0):
-                best = Found(other, grade)
+            # A form that does not work is told by its shape, which is the first to go through.
+            plausible = not best or grade >= WORKS_IF_SHARED or form.shape == best.shape
+            if plausible and grade > (best.grade if best else 0):
+                best = Found(other, form.shape, grade)
             if grade == WORKS:
                 return best
         if best and best.grade == WORKS_IF_SHARED:

@@ -36,7 +36,7 @@ from transformer_spec.variants import Choice
 
 _HEAD = r".*(generator|proj\w*|head|out\w*|linear|fc\d?|classifier|logits|final\w*|unembed\w*).*"
 _MEMORY = r".*\b(memory|enc\w*|context|src repr\w*)\b.*"
-_HANDLES_PADDING = r"[!=]= *[0-3]\b|pad(?!ding_idx)|\.(eq|ne)\("
+_HANDLES_PADDING = r"(?i)([!=]=|>) *[0-3]\b|pad(?!ding_idx)|\.(eq|ne)\("
 
 
 def bind_model(subject: Subject, known: Arrangements) -> Binding:
@@ -193,6 +193,7 @@ def _bind(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
         + f"; pads with id {pad}" * bool(pad)
         + "; returns probabilities" * bool(in_probabilities)
     )
+    notes += "; takes no padding" * (pad is None)
     spoken = {
         "key": "source" if bench.cross else "labels",
         "query": "target" if bench.cross else "tokens",

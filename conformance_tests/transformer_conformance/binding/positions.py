@@ -108,7 +108,7 @@ def _ways(subject: Subject, built: Built) -> Iterator[Way]:
 
 def _probe(failures: Failures, built: Built, way: Way, fill: float) -> Array | None:
     library = built.library
-    x = np.full((BATCH, LENGTH, built.sizes.config.d_model), fill)
+    x = np.full((BATCH, LENGTH, built.sizes.config.d_model), float(fill))
     try:
         with target_code(), library.mode(built.module, training=False, gradients=False):
             return library.numpy(way.run(built, library.array(x, DTYPES[library.dtypes[0]])))
@@ -124,11 +124,13 @@ def bind_positions(subject: Subject, known: Arrangements) -> Binding:
 
 def _position_bindings(failures: Failures, known: Arrangements) -> Iterator[Binding]:
     # A table that is not cut to the input's length works at its own length alone.
-    for config in (PROBE, replace(PROBE, max_length=LENGTH)):
+    for config, adds in ((PROBE, True), (replace(PROBE, max_length=LENGTH), True), (PROBE, False)):
         for built in builds(failures, config):
             if "vocab_size" in built.recipe.taken:
                 raise NoComponent("embeds tokens too, so it is checked only within a model")
             for way in _ways(failures.subject, built):
+                if adds != ("states" in way.roles.values()):
+                    continue
                 table, other = (_probe(failures, built, way, fill) for fill in (0, 1))
                 if table is None or other is None or table.shape[-1:] != (config.d_model,):
                     continue
@@ -159,8 +161,6 @@ def _position_bindings(failures: Failures, known: Arrangements) -> Iterator[Bind
                         attempt, bench, "positional_encoding", calling, known, called=called
                     )
                     yield replace(binding, blemishes=binding.blemishes + (not sound))
-        if config is PROBE and not failures.first:
-            return
 
 
 def _add_table(way: Way, axis: int, built: Built) -> None:

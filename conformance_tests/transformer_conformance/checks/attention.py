@@ -65,7 +65,7 @@ def _draw_attention(trial: Trial) -> Case:
         {
             "query": size * trial.normal(batch, heads, queries, d_k),
             "key": size * trial.normal(batch, heads, keys, d_k),
-            "value": trial.normal(batch, heads, keys, d_v),
+            "value": draw.directed("mean value", 0) + trial.normal(batch, heads, keys, d_v),
         },
         {
             "query": ("batch", "heads", rows, "d_k"),
@@ -176,6 +176,8 @@ _ALIGNMENT = Search(
     [needs.takes("causal"), needs.no_built_in_causality, _rectangular],
 )
 _VALUES = (UNMASKED, MASKED, softmax.VARIED, {**softmax.LONG, **_CROSS}, general.STRIDED)
+_LONG_SUMS: Regime = {**softmax.LONG, **_CROSS, **UNMASKED, "keys": [1025], "mean value": [4.0]}
+"""Terms of one sign, which a narrow accumulator stops adding."""
 _EVEN_HEADS: Regime = {**_SELF, "heads": [2, 4]}
 """Fast paths are choosy about their sizes."""
 _SHARED = (
@@ -196,7 +198,9 @@ COMPONENTS = [
         searches=[Search(["causality"], [_PLAIN_SELF]), _ALIGNMENT],
         checks=[
             *general.CALLS,
-            general.formula("ATT-1", *_VALUES, {**softmax.LONG, **_SELF, "d_k": [16, 32, 64]}),
+            general.formula(
+                "ATT-1", *_VALUES, {**softmax.LONG, **_SELF, "d_k": [16, 32, 64]}, _LONG_SUMS
+            ),
             Check("ATT-2", _weights_are_a_distribution, [MASKED, softmax.VARIED], dtypes="every"),
             Check("ATT-3", _refuses_stray_values, [UNMASKED], effort=0.25),
             *_SHARED,

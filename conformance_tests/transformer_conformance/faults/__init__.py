@@ -10,7 +10,7 @@ from transformer_conformance.faults import (
     training,
 )
 
-_FAMILIES = (layers, attention, masks, embeddings, general, training, search)
+_FAMILIES = (general, layers, attention, masks, embeddings, training, search)
 """Where the signs of two faults fit one finding, the earlier fault is the narrower."""
 
 FAULTS = {fault.id: fault for family in _FAMILIES for fault in family.FAULTS}

@@ -93,6 +93,11 @@ def _only_long_or_large_in_half(seen: Evidence) -> bool:
     )
 
 
+def _only_for_large_scores(seen: Evidence) -> bool:
+    large = seen.picks.get("scores") in ("sharp", "large") and seen.passes({"scores": ["ordinary"]})
+    return seen.requirement == "SMX-4" or (large and (seen.is_precise or not seen.holds("SMX-4")))
+
+
 _FORMULAS = ("SMX-1", "ATT-1", "MHA-1")
 
 
@@ -246,19 +251,12 @@ FAULTS = (
         signs=seen_in(
             "SMX-4",
             "SMX-1",
+            "SMX-2",
+            "ATT-2",
             "ATT-1",
             "MHA-1",
             saying="not finite|NaN",
-            when=lambda seen: (
-                seen.is_precise
-                and (
-                    "added" in seen.picks
-                    or (
-                        seen.picks.get("scores") in ("sharp", "large")
-                        and seen.passes({"scores": ["ordinary"]})
-                    )
-                )
-            ),
+            when=_only_for_large_scores,
         ),
     ),
 )

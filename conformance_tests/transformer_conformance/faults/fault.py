@@ -29,6 +29,9 @@ class Evidence(Protocol):
     def passes(self, regime: Regime, form: Form = ()) -> bool:
         """The same check on cases like the smallest but for `regime`, against `form` if given."""
 
+    def matches(self, regime: Regime, form: Form) -> bool:
+        """Whether in `regime` the output is that of the reference with `form`."""
+
     def runs(self, regime: Regime) -> bool:
         """Whether one case in `regime` gives an output of the right shape."""
 

@@ -88,7 +88,7 @@ FAULTS = (
         signs=seen_in(
             "GEN-5",
             saying="differs from the usual path",
-            when=lambda seen: seen.holds("MSK-4") and not seen.picks.get("finite float mask"),
+            when=lambda seen: not seen.picks.get("finite float mask"),
         ),
     ),
     Fault(

@@ -77,7 +77,8 @@ def _memory_asks(
 def _cross_roles(seen: Evidence) -> bool:
     """It runs only on equally long sequences, and there it is the reference with this mistake."""
     (form,) = each("cross_attention_sublayer", _memory_asks)
-    return seen.passes({"length": [3], "source": [3], "padding": ["none"]}, form)
+    crosses = "source" in seen.picks
+    return crosses and seen.matches({"length": [3], "source": [3], "padding": ["none"]}, form)
 
 
 def _without(sublayer: str, residual: Function) -> Form:
@@ -222,7 +223,7 @@ FAULTS = (
         "decoder_layer",
         "cross-attention takes its queries from the encoder; the decoder gives the queries, and the encoder the keys and values (§3.2.3)",
         "call it as attention(x, memory, memory)",
-        signs=seen_in("DEC-1", "MOD-1", when=_cross_roles),
+        signs=seen_in("GEN-1", "DEC-1", "MOD-1", when=_cross_roles),
     ),
     Fault(
         "memory-unread",
