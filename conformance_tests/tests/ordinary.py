@@ -1,4 +1,4 @@
-"""Tests that know nothing of the suite: they compare a changed `specimens/paper.py` with the original."""
+"""Tests apart from the suite, which compare a changed `specimens/paper.py` with the original."""
 
 import torch
 

@@ -25,6 +25,7 @@ FAULTS = {
     "SMX-5": ["weak fill"],
     "ATT-1": ["scale by d_k", "last tile"],
     "ATT-2": ["softmax axis", "weak fill"],
+    "ATT-3": ["stray values"],
     "MHA-1": ["scale by d_model", "heads by reshape", "masks tiled over heads"],
     "MSK-1": ["sees one ahead"],
     "MSK-2": ["zero fill"],

@@ -93,7 +93,9 @@ PLANTS = {
     ),
     "last-tile": attention(
         "    if mask is None:",
-        "    if key.size(-2) > 64 and key.size(-2) % 64:\n        value = value * (torch.arange(key.size(-2)) < key.size(-2) // 64 * 64)[:, None]\n    if mask is None:",
+        "    if key.size(-2) > 64 and key.size(-2) % 64:\n"
+        "        value = value * (torch.arange(key.size(-2)) < key.size(-2) // 64 * 64)[:, "
+        "None]\n    if mask is None:",
     ),
     "half-accumulator": attention(
         "return weights @ value",
@@ -133,7 +135,8 @@ PLANTS = {
     "padding-unmasked": model("memory, past, real", "memory, past, None"),
     "padding-from-activations": multi_head(
         "        if mask is not None:",
-        "        real = (key.sum(-1) != 0).unsqueeze(1)\n        mask = real if mask is None else mask & real\n        if mask is not None:",
+        "        real = (key.sum(-1) != 0).unsqueeze(1)\n"
+        "        mask = real if mask is None else mask & real\n        if mask is not None:",
     ),
     "float-mask-mishandled": Plant("attention", in_zoo="bias ignored"),
     "sample-variance": norm(ROOT, "(wide.std(dim=-1, keepdim=True) + self.eps)"),
@@ -194,7 +197,8 @@ PLANTS = {
         "torch.where(column % 2 == 0, angle.sin(), angle.cos())",
         "angle",
         "x + self.pe[: x.size(1)]",
-        "x + torch.where(torch.arange(x.size(2)) % 2 == 0, self.pe.sin(), self.pe.cos())[: x.size(1)]",
+        "x + torch.where(torch.arange(x.size(2)) % 2 == 0, self.pe.sin(), self.pe.cos())[: "
+        "x.size(1)]",
     ),
     "table-not-cast": model('self.register_buffer("pe", ', "self.pe = ("),
     "odd-width": positions("angle.cos())", "angle[:, 1::2].cos().repeat_interleave(2, 1))"),
@@ -203,12 +207,15 @@ PLANTS = {
     "parameters-shared": model(
         "[EncoderLayer(*sizes) for _ in range(layers)]", "[EncoderLayer(*sizes)] * layers"
     ),
+    "sublayer-unused": decoder("self.look_across(x, memory, memory, src_mask)", "x"),
     "built-in-forward": multi_head(
         "self.w_o(joined)", "nn.Linear(*self.w_o.weight.shape, dtype=joined.dtype)(joined)"
     ),
     "backward-strided": feed_forward(
         "return self.down(torch.relu(self.up(x)))",
-        "y = self.down(torch.relu(self.up(x)))\n        if y.requires_grad:\n            y.register_hook(lambda g: g.as_strided(y.shape, y.stride()))\n        return y",
+        "y = self.down(torch.relu(self.up(x)))\n        if y.requires_grad:\n"
+        "            y.register_hook(lambda g: g.as_strided(y.shape, y.stride()))\n"
+        "        return y",
     ),
     "input-overwritten": positions(
         "return x + self.pe[: x.size(1)]", "x += self.pe[: x.size(1)]\n        return x"

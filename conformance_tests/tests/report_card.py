@@ -56,7 +56,8 @@ def faults(pool):
             tried = {name: r[column] for name, r in results.items() if r[column] is not None}
             missed = [name for name, found in tried.items() if not found]
             print(
-                f"{dtype}: {label}: {len(tried) - len(missed)} of {len(tried)}; not {', '.join(missed) or 'none'}"
+                f"{dtype}: {label}: {len(tried) - len(missed)} of {len(tried)}; not "
+                f"{', '.join(missed) or 'none'}"
             )
 
 
@@ -66,10 +67,14 @@ def mutated(mutant):
         return "equivalent", False
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.py")).write_text(text)
-        run = Run(f"{path}:{name}", Settings(dtypes=["float32"]))
-        findings = (e.result(*job).finding for e in run.examinations for job in e.jobs())
-        fails = any(finding and finding.verdict == "fails" for finding in findings)
-        verdict = "fails" if fails else run.report().verdict
+        # What is a convention in one definition alone may be a fault beside the others.
+        for target in (f"{path}:{name}", path):
+            run = Run(target, Settings(dtypes=["float32"]))
+            findings = (e.result(*job).finding for e in run.examinations for job in e.jobs())
+            fails = any(finding and finding.verdict == "fails" for finding in findings)
+            verdict = "fails" if fails else run.report().verdict
+            if verdict != "conforms":
+                break
     return verdict, ordinary.differs(text, name)
 
 

@@ -1,6 +1,7 @@
 """`tspec verify`, as a user meets it."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from plants import SPECIMENS
 from transformer_conformance.faults import FAULTS
 from transformer_spec.requirements import requirements
 from transformer_spec.variants import VARIANTS
@@ -107,7 +109,7 @@ def test_a_broken_target_is_a_finding_and_the_rest_still_runs(tspec, body, messa
         (NORM.format("lambda: {'gain': own['g'], 'bias': own['g']}"), "uses g twice"),
         (NORM.format("lambda: own['nothing']"), "weights raises KeyError"),
         ("adapter.components['layer_norm'] = 3", "the suite could not go on: TypeError"),
-        ("del adapter", "defines none"),
+        ("del adapter", "nothing in it has the name or the form of a component"),
         ("", "has no components"),
     ],
 )
@@ -151,14 +153,16 @@ def test_bad_input_gets_one_line_and_status_2(tspec, arguments, cause):
     assert Path("adapter.py").read_text() == HEADER + SOFTMAX
 
 
-def test_without_pytorch_numpy_code_is_verified_and_the_rest_names_the_extra(tmp_path):
+def test_without_pytorch_numpy_code_is_verified_and_the_rest_names_the_extra(
+    tmp_path, tspec_process
+):
     def run(*arguments):
-        hide = (
-            "import sys; sys.modules['torch'] = None; from transformer_spec.cli import main; main()"
-        )
-        command = [sys.executable, "-c", hide, *arguments]
-        return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
+        hidden = {**os.environ, "PYTHONPATH": str(tmp_path / "hide")}
+        return tspec_process(*arguments, text=True, cwd=tmp_path, env=hidden)
 
+    (tmp_path / "hide").mkdir()
+    (tmp_path / "hide/torch.py").write_text("raise ModuleNotFoundError(name='torch')")
+    assert run("verify", SPECIMENS / "numpy_styles.py", "--profile", "quick").returncode == 0
     (tmp_path / "adapter.py").write_text(HEADER + RATE.format(1))
     assert run("verify", "adapter.py").returncode == 0
     for arguments in (["verify"], ["translate", "run"]):

@@ -3,42 +3,22 @@
 import pytest
 
 import zoo
+from plants import PAPER, PLANTS
 from transformer_conformance import verify
 from transformer_conformance.checks import COMPONENTS
 from transformer_conformance.faults import FAULTS
 
 WRITTEN_AS = {
-    "scale-d-model": "scale by d_model",
-    "heads-reshaped": "heads by reshape",
-    "softmax-axis": "softmax axis",
-    "keys-reshaped": "keys by reshape",
-    "scale-missing": "no scale",
-    "scale-d-k": "scale by d_k",
-    "mask-ignored": "mask ignored",
-    "masks-misaligned": "masks tiled over heads",
-    "mask-fill-zero": "zero fill",
-    "mask-after-softmax": "mask after softmax",
-    "causal-off-by-one": "sees one ahead",
     "sample-variance": "sample variance",
-    "eps-outside-root": "eps outside",
-    "variance-not-rooted": "no root",
-    "mean-kept": "no centring",
-    "residual-after-norm": "residual from the norm",
-    "residual-missing": "no residual",
-    "activation-missing": "linear",
-    "gain-missing": "no gain",
+    "heads-reshaped": "heads by reshape",
     "exponent-doubled": "exponent doubled",
-    "frequencies-unpaired": "unpaired",
-    "frequency-base": "base 1000",
-    "cosine-first": "cosine first",
-    "positions-by-batch": "sequence first",
-    "input-not-shifted": "not shifted",
-    "padding-counted": "padding counted",
-    "padding-trained": "padding trained",
-    "step-off-by-one": "step from zero",
-    "adam-default-beta": "default beta",
-    "adam-default-eps": "default eps",
-    "adam-uncorrected": "no correction",
+}
+ONLY_IN_HALF = {
+    "mask-fill-overflows": "float16",
+    "eps-vanishes": "float16",
+    "half-accumulator": "bfloat16",
+    "angles-imprecise": "bfloat16",
+    "table-not-cast": "bfloat16",
 }
 
 
@@ -51,10 +31,17 @@ def examine(adapter, component):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_each_fault_is_named(name):
-    component = "attention" if name == "mask-ignored" else FAULTS[name].part
-    report, cause = examine(zoo.build(WRITTEN_AS[name]), component)
-    assert (cause.faults, report.variants) == ((name,), {})
+def test_each_fault_is_named(name, tmp_path):
+    target, options = PLANTS[name].target(tmp_path)
+    dtypes = [ONLY_IN_HALF.get(name, "float32")]
+    (report,) = verify(target, profile="quick", dtypes=dtypes, **options).components
+    assert (name,) in {finding.cause.faults for finding in report.findings if finding.cause}
+
+
+def test_a_fault_of_value_is_named_in_half_precision_too(tmp_path):
+    target, _ = PLANTS["scale-d-model"].target(tmp_path)
+    report = verify(target, checks=["MHA-1"], dtypes=["bfloat16"])
+    assert report.components[0].findings[0].cause.faults == ("scale-d-model",)
 
 
 @pytest.mark.parametrize(
@@ -75,8 +62,7 @@ def test_a_fault_is_named_deep_inside_and_beside_variants(component, name):
     ("component", "fault"),
     [
         ("feed_forward", "leaky"),
-        ("attention", "last tile"),
-        ("softmax", "weak fill"),
+        ("softmax", "tempered"),
         ("encoder_layer", "leaky"),
     ],
 )
@@ -93,3 +79,21 @@ def test_the_innermost_part_takes_the_blame():
     assert (inner["through"], outer["through"]) == ([], ["layer_norm"])
     assert inner["cause"] == outer["cause"] == FAULTS["sample-variance"].cause
     assert str(report).count(inner["cause"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "through"),
+    [
+        ("-math.inf", "0", "through    attention [mask-fill-zero]: fails"),
+        ("query.size(-1))", "query.size(-1) + 1)", "through    attention: fails"),
+    ],
+)
+def test_layers_do_not_repeat_the_blame_for_a_part_named_or_not(tmp_path, old, new, through):
+    (path := tmp_path / "model.py").write_text(PAPER.replace(old, new))
+    components = ["attention", "multi_head_attention", "encoder_layer"]
+    text = str(verify(path, components=components, profile="quick", dtypes=["float32"]))
+    assert (
+        text.count("differs from the reference"),
+        text.count("replay"),
+        text.count(through),
+    ) == (1, 1, 2)

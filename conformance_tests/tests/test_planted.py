@@ -47,7 +47,7 @@ def test_stray_dropout_is_not_mistaken_for_a_broken_mask():
         zoo.build("fixed rate"), components=["encoder_layer"], dtypes=["float32"]
     ).components
     broken = {finding.requirement: finding.message for finding in report.findings}
-    assert set(broken) == {"GEN-5", "DRP-4", "DRP-5"}
+    assert set(broken) == {"GEN-5", "DRP-4"}
     assert broken["GEN-5"] == "output is random in training mode, with a dropout rate of 0"
 
 

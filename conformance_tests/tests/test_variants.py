@@ -34,6 +34,8 @@ SHOWS_IN = {
     "length_penalty": ["beam_search"],
     "beam_step": ["beam_search"],
 }
+SHOWS_IN_BINDING = ("head_count", "wrapping", "embedding_norm", "norm_gain", "output_form")
+"""`test_binding.py` tries these."""
 NUMBERS = {"norm_eps": [1e-5, 2.5e-4, 1e-12, 0.0], "rate_factor": [2.0, 0.7]}
 
 MODERN = {
@@ -56,7 +58,7 @@ def examine(adapter, component, **options):
 
 
 def test_every_variant_is_tried():
-    assert {*SHOWS_IN, "matmul_precision"} == set(VARIANTS)
+    assert {*SHOWS_IN, *SHOWS_IN_BINDING, "matmul_precision"} == set(VARIANTS)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def test_every_variant_is_tried():
         for name, components in SHOWS_IN.items()
         for value in NUMBERS.get(name) or list(VARIANTS[name].values)[1:]
         for component in components
-        if (name, value) != ("embedding_gain", "absent")
+        if name != "embedding_gain" or value not in ("absent", "caller")
     ],
 )
 def test_a_variant_is_named(component, name, value):

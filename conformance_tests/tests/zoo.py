@@ -40,6 +40,8 @@ def softmax(o, scores, mask=None):
     x = scores.masked_fill(~mask, fill).masked_fill(empty, 0)
     if o.fault == "no max":
         weights = x.exp() / x.exp().sum(-1, keepdim=True)
+    elif o.fault == "tempered":
+        weights = (x / 1.1).softmax(-1)
     elif o.fault == "clamped":
         weights = x.clamp(max=20).softmax(-1)
     elif o.style == "exp2":
@@ -61,6 +63,7 @@ def triangle(o, queries, keys):
 
 def tiled(q, k, v, mask, tile=2):
     """Online softmax, a tile of keys at a time, as fused kernels compute it."""
+    assert k.shape[-2] == v.shape[-2]
     wide = torch.promote_types(q.dtype, torch.float32)
     top = torch.full((*q.shape[:-1], 1), -1e38, dtype=wide)
     total, out = torch.zeros_like(top), 0
@@ -87,6 +90,8 @@ def attention(o, q, k, v, mask=None, causal=False, drop=None, width=None):
             mask = mask.masked_fill(~past, -math.inf)
     if o.fault == "mask ignored":
         mask = None
+    if o.fault == "stray values":
+        v = v[..., : k.shape[-2], :]
     if o.fault == "gradient leak":
         v = v + (v - v.detach()).mean(-2, keepdim=True)
     if o.fault == "last tile" and k.shape[-2] > 64 and k.shape[-2] % 64:
@@ -230,7 +235,8 @@ class Layer(nn.Module):
             return norm(self.drop(part(*arguments(x))))
         if self.o.fault == "residual from the norm":
             return norm(x) + self.drop(part(*arguments(norm(x))))
-        if self.o.norm_placement == "pre":
+        own = "pre_feed_forward" if name == "feed_forward" else "pre_attention"
+        if self.o.norm_placement in ("pre", own):
             return x + self.drop(part(*arguments(norm(x))))
         return norm(x + self.drop(part(*arguments(x))))
 

@@ -127,7 +127,7 @@ class Examination:
             return identify(self._candidate, dtypes, given, self.expected)
 
     def _given_by(self, name: str) -> Choices:
-        """A sibling's variants, behind its faults too, unless finding those needs this component."""
+        """A sibling's variants, behind its faults too, unless those depend on this component."""
         sibling = self.siblings[name]
         circular = self.component.name in sibling.component.parts
         return sibling.choices if circular else sibling.blame.as_part().choices
@@ -167,7 +167,7 @@ class Examination:
         # A crash that GEN-1 reports would hide what the other checks can find at other sizes.
         shape = [job for job in self.jobs() if job[0].requirement == "GEN-1" != requirement]
         crashes = any(self.result(*job).finding for job in shape)
-        # Code whose parameters are not understood may have limits on its sizes that are not, either.
+        # Code whose parameters are not understood may rightly have limits on its sizes.
         kind = Forgiving if crashes or (self.entry.unmatched and self.component.fields) else Trial
         found = self.explore(candidate, check, dtype, Explanation(self._identified), kind=kind)
         example = found.broken or found.excused

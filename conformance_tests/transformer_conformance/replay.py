@@ -21,7 +21,9 @@ def replay(
     if target.live:
         keywords = {f"{name}s": [value] for name, value in selection.items()} | options
         keywords |= {"expect": dict(settings.expect)} if settings.expect else {}
-        return f"verify({entry.name or target.name}, {', '.join(f'{name}={v!r}' for name, v in keywords.items())})"
+        keywords |= {"bind": dict(settings.bind)} if settings.bind else {}
+        arguments = (f"{name}={value!r}" for name, value in keywords.items())
+        return f"verify({entry.name or target.name}, {', '.join(arguments)})"
     pairs = [*selection.items(), *options.items()]
     pairs += [("expect", f"{name}={value}") for name, value in settings.expect.items()]
     words = (word for name, value in pairs for word in (f"--{name}", str(value)))

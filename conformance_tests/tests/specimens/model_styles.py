@@ -7,8 +7,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-PAD_INDEX = 1
-
 
 def sinusoid_table(max_len, d_model):
     angles = torch.arange(max_len)[:, None] * 1e-4 ** (torch.arange(d_model // 2) * 2 / d_model)
@@ -82,7 +80,7 @@ class BertEncoder(nn.Module):
 
     def __init__(self, vocab_size, hidden_size, num_attention_heads, depth, max_positions):
         super().__init__()
-        self.words = nn.Embedding(vocab_size, hidden_size, PAD_INDEX)
+        self.words = nn.Embedding(vocab_size, hidden_size, 1)
         self.segments = nn.Embedding(2, hidden_size)
         self.positions = nn.Parameter(torch.randn(1, max_positions, hidden_size))
         self.norm = nn.LayerNorm(hidden_size)
@@ -94,5 +92,5 @@ class BertEncoder(nn.Module):
         x = self.words(input_ids) + self.positions[:, : input_ids.size(1)]
         x = self.norm(x + self.segments(segment_ids))
         for layer in self.layers:
-            x = layer(x, src_key_padding_mask=input_ids == PAD_INDEX)
+            x = layer(x, src_key_padding_mask=input_ids == 1)
         return {"states": x}

@@ -1,4 +1,4 @@
-"""The paper's model as a newcomer would write it, with no adapter. Faults are planted in its text."""
+"""The paper's model in plain code, with no adapter. Faults are planted in its text."""
 
 import math
 

@@ -29,7 +29,10 @@ from transformer_spec.parameters import parameters
 from transformer_spec.variants import Choice
 
 _MOST_TRIED, _MOST_RUNNING = 40, 6
-_MODERN = r"\b(rms|rmsnorm|rotary|rotate|rope|alibi|slopes?|freqs cis|rel(ative)? pos\w*|softcap\w*|window size)\b"
+_MODERN = (
+    r"\b(rms|rmsnorm|rotary|rotate|rope|alibi|slopes|freqs cis|rel(ative)? pos\w*|softcap\w*|"
+    r"window size)\b"
+)
 _OWN_HEADS = (1, 8, 4, 2)
 _UNTAKEN = Config(layers=1, heads=1, dropout=0.0, vocab_size=PROBE.vocab_size, max_length=32)
 
@@ -280,11 +283,6 @@ def as_block(
         and component in ("multi_head_attention", *_WITH_ATTENTION)
     ):
         settled = {**settled, "head_count": "one"} if weights else settled
-    unused = [
-        n
-        for n, p in bench.library.parameters(bench.built.module).items()
-        if n not in used and p.ndim > 1 and bench.library.is_trainable(p)
-    ]
     entry = entry_for(
         attempt.recipe,
         component,
@@ -299,11 +297,22 @@ def as_block(
         doubt=doubt,
     )
     return Binding(
-        entry, attempt.recipe, 4 * bool(unmatched) + bool(unused) + bool(weights and weights.unsure)
+        entry,
+        attempt.recipe,
+        4 * bool(unmatched)
+        + bool(unused_matrices(bench, attempt.call))
+        + bool(weights and weights.unsure),
     )
 
 
 _WITH_ATTENTION = ("encoder_layer", "decoder_layer", "transformer")
+
+
+def unused_matrices(bench: Bench, call: Call) -> list[str]:
+    used, own = bench.uses(call), bench.library.parameters(bench.built.module)
+    return [
+        n for n, p in own.items() if n not in used and p.ndim > 1 and bench.library.is_trainable(p)
+    ]
 
 
 def tentative(attempt: Attempt, bench: Bench, unsure: str = "") -> str:
@@ -317,7 +326,8 @@ def tentative(attempt: Attempt, bench: Bench, unsure: str = "") -> str:
         return f"{start} {name} was a guess; {advice(definition.name, f'arguments.{name}', 'ROLE')}"
     if unsure:
         name = next(p for p in reversed(unsure.split(".")) if not hints.matches(r"weight|\d+", p))
-        return f"{start} the role of {unsure} is a guess; {advice(definition.name, f'weights.{name}', 'q')}, or write an adapter"
+        line = advice(definition.name, f"weights.{name}", "q")
+        return f"{start} the role of {unsure} is a guess; {line}, or write an adapter"
     return ""
 
 

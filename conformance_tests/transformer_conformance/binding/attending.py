@@ -20,6 +20,7 @@ from transformer_conformance.binding.attempts import (
     entry_for,
     refusals,
     tentative,
+    unused_matrices,
     with_signature,
 )
 from transformer_conformance.binding.bench import BATCH, LENGTH, Bench
@@ -114,7 +115,7 @@ def _weighted(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
     binding = as_block(
         attempt, bench, component, calling, known, settled=settled, doubt=masks.doubt
     )
-    entry = binding.entry
+    entry = replace(binding.entry, flaw=binding.entry.flaw or _idle(attempt, bench, component))
     if (entry.unmatched or entry.flaw) and bench.is_causal(attempt.call):
         entry = replace(entry, settled={**entry.settled, "causality": "built_in"})
     # With its two sequences the wrong way round, the output has the length of the other.
@@ -130,15 +131,34 @@ def _component(attempt: Attempt, bench: Bench) -> str:
         return subject.pin.component
     with suppress(Mismatch):
         found = pattern(groups_of(bench, attempt.call))
-    stack = _is_stack(attempt)
+    stack, name = _is_stack(attempt), words(subject.definition.name)
+    required = {
+        attempt.call.roles.get(p.name) for p in bench.built.parameters() if p.default is p.empty
+    }
+    if found in ("A", "AF") and not stack and unused_matrices(bench, attempt.call):
+        # What it was meant to be shows in its name and its arguments.
+        if "decoder" in name and "key" in required:
+            return "decoder_layer"
+        if re.search("(layer|block)$", name) and not re.search("att|head", name):
+            return "encoder_layer"
     if found in _BY_PATTERN and (found != "AAF" or attempt.call.takes("key")) and not stack:
         return _BY_PATTERN[found]
-    name = words(subject.definition.name)
     if stack or not re.search(r"att|mh|msa|head|layer|block", name):
         raise NoComponent("a stack, checked through its layers and its model")
     if re.search(r"att|mh|msa|head", name) and "F" not in found:
         return "multi_head_attention"
     return "decoder_layer" if "decoder" in name and attempt.call.takes("key") else "encoder_layer"
+
+
+def _idle(attempt: Attempt, bench: Bench, component: str) -> str:
+    """A layer that lacks a sub-layer, and holds the parameters of one that it never calls."""
+    try:
+        found = pattern(groups_of(bench, attempt.call))
+    except Mismatch:
+        return ""
+    short = {"encoder_layer": ("A", "F"), "decoder_layer": ("AA", "AF")}.get(component, ())
+    unused = unused_matrices(bench, attempt.call) if found in short else []
+    return f"{unused[0]} is never used" if unused else ""
 
 
 def _is_stack(attempt: Attempt) -> bool:

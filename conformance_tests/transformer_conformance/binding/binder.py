@@ -87,7 +87,7 @@ class Binder:
         return [*parts, *(inner for part in parts for inner in part.uses)]
 
     def is_incidental(self, definition: Definition) -> bool:
-        """An MLP or an embedding, in a target whose Transformer is elsewhere and does not use it."""
+        """An MLP or an embedding that lies apart from the target's Transformer, unused by it."""
         generic = re.search(r"mlp|embed|dropout", words(definition.name))
         cores = [d for d, kind in self.kinds.items() if kind in (ATTENDING, "transformer")]
         near = any(definition in core.uses or core.file == definition.file for core in cores)

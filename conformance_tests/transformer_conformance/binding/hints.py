@@ -28,7 +28,8 @@ _SIZES: list[tuple[str, tuple[str, ...]]] = [
     (r".*warm ?up.*", ("warmup",)),
     (r"((src|tgt|trg|source|target) )?vocab(ulary)?", ("vocabulary",)),
     (
-        rf".*(vocab|\bvoc\b|vsz).*|{_N} ?(\w+ )?(tokens?|words|embeddings|class(es)?|cls)|classes|v",
+        rf".*(vocab|\bvoc\b|vsz).*|{_N} ?(\w+ )?(tokens?|words|embeddings|class(es)?|cls)|classes|"
+        rf"v",
         ("vocab_size",),
     ),
     (rf"heads? {_WIDTH}", ("d_k", "heads")),
@@ -98,11 +99,13 @@ _REQUIRED: list[tuple[str, tuple[Any, ...]]] = [
     (r".*\b(act|activation)\b.*", ("relu",)),
     (r"reduction", ("mean",)),
     (
-        r"dtype|(.* )?(name|type|path|dir|file)|.*\b(cache|past|state|rng|seed|init (fn|func|method)|initiali[sz]er|weights)\b.*",
+        r"dtype|(.* )?(name|type|path|dir|file)|.*\b(cache|past|state|rng|seed|init (fn|func|"
+        r"method)|initiali[sz]er|weights)\b.*",
         (None,),
     ),
     (
-        rf"(?!.*\b{_WIDTH}$)(is|use|has|with|log|return|output|need|pre|tie|share) .*|.*(causal|mask|first|train).*",
+        rf"(?!.*\b{_WIDTH}$)(is|use|has|with|log|return|output|need|pre|tie|share) .*|.*(causal|"
+        rf"mask|first|train).*",
         (False,),
     ),
 ]

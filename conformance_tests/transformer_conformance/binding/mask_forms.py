@@ -40,7 +40,8 @@ class MaskForm:
         if text not in known:
             raise InputError(
                 f"a mask is pinned as 'ENCODING (SHAPE)', not {text!r}; the encodings are "
-                f"{', '.join([*ENCODINGS, LENGTHS])}; the shapes, {'; '.join(_PER_QUERY + _PER_KEY)}"
+                f"{', '.join([*ENCODINGS, LENGTHS])}; the shapes, "
+                f"{'; '.join(_PER_QUERY + _PER_KEY)}"
             )
         return known[text]
 

@@ -14,7 +14,7 @@ _VISIBLE = np.array([[2, 1, 5, 2, 6, 3], [1, 4, 2, 6, 3, 4], [3, 2, 1, 3, 2, 5]]
 """How many keys each query of each sample sees. Lengths can state such a mask too."""
 _REAL = np.array([[4], [2], [5]])
 
-WORKS, WORKS_IF_SHARED, HAS_AN_EFFECT, RUNS = 4, 3, 2, 1
+WORKS, WORKS_IF_SHARED, HAS_AN_EFFECT, CAN_BE_OPEN, RUNS = 5, 4, 3, 2, 1
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,12 @@ def find_form(
             other = call.with_masks(uses)
             grade = _grade(bench, other, names, unmasked)
             # A form that does not work is told by its shape, which is the first to go through.
-            plausible = not best or grade >= WORKS_IF_SHARED or form.shape == best.shape
+            plausible = (
+                not best
+                or best.grade == RUNS
+                or grade >= WORKS_IF_SHARED
+                or form.shape == best.shape
+            )
             if plausible and grade > (best.grade if best else 0):
                 best = Found(other, form.shape, grade)
             if grade == WORKS:
@@ -69,19 +74,19 @@ def _grade(bench: Bench, call: Call, names: Sequence[str], unmasked: Array | Non
     assert use.form
     everything = dict.fromkeys(names, np.ones((BATCH, LENGTH, LENGTH), bool))
     open_ = bench.run(call, masks=everything)
-    if open_ is None or not np.isfinite(open_).all():
+    own = sample_mask(use.form)
+    masked = None if open_ is None else bench.run(call, masks=dict.fromkeys(names, own))
+    if open_ is None or masked is None:
         return 0
+    if not np.isfinite(open_).all():
+        return RUNS
     if unmasked is not None and not bench.same(unmasked, open_):
         # Some code is causal unless it is given a mask.
         causal = dict.fromkeys(names, np.tril(everything[names[0]]))
         if not (use.form.per_query and bench.same(unmasked, bench.run(call, masks=causal))):
-            return 0
-    own = sample_mask(use.form)
-    masked = bench.run(call, masks=dict.fromkeys(names, own))
-    if masked is None:
-        return 0
+            return RUNS
     if bench.same(open_, masked):
-        return RUNS
+        return CAN_BE_OPEN
     for grade, mask in ((WORKS_IF_SHARED, np.repeat(own[:1], BATCH, 0)), (WORKS, own)):
         if not _hides_exactly(bench, call, use, everything, dict.fromkeys(names, mask)):
             return grade - 1

@@ -56,7 +56,7 @@ def bind_model(subject: Subject, known: Arrangements) -> Binding:
 
 
 def _require_any_length(attempt: Attempt, bench: Bench) -> None:
-    """A model that takes no mask has no convention that could explain running at one length only."""
+    """In a model that takes no mask, no convention explains running at one length only."""
     raises = bench.run(attempt.call) is None and getattr(bench.error, "__cause__", None)
     if attempt.call.takes("mask") or attempt.guessed or not raises:
         return

@@ -1,7 +1,7 @@
 """Which columns of attention's matrices are the queries, keys and values of which head.
 
-Attention has symmetries: mixing a head's query columns, and undoing that in its key columns, changes
-nothing. They hold only under the right arrangement, and under most faults too.
+Attention has symmetries: mixing a head's query columns, and undoing that in its key columns,
+changes nothing. They hold only under the right arrangement, and under most faults too.
 """
 
 import itertools

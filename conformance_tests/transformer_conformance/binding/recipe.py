@@ -33,7 +33,7 @@ _MOST_ASSIGNMENTS = 60
 _ASSEMBLED = r"encoder|decoder|generator|projection layer|(src|tgt|trg) embed"
 _PARTS = {
     "multi_head_attention": r".*\b(attention|attn|att|mha)( (block|layer|module))?",
-    "feed_forward": r".*(feed ?forward|\bffn?|\bmlp|(point|position) ?wise)( (block|layer|net\w*))?",
+    "feed_forward": r".*(feed ?forward|\bffn?|\bmlp|\w+ ?wise)( (block|layer|net\w*))?",
     "layer_norm": r"(layer ?)?norm",
 }
 

@@ -108,7 +108,7 @@ def _is_callable(definition: Definition) -> bool:
 def _attends(definition: Definition) -> bool:
     names = definition.all_mentions
     own = says(_ATTENTION, [definition.name])
-    weighs = says(r"soft ?max|^exp2?$|scaled dot", names) or not definition.node
+    weighs = says(r"soft ?max|^exp2?$|scaled dot|attention forward", names) or not definition.node
     has_heads = says(r"^(q|query)\b", names) and says(r"^(k|key)\b", names)
     takes_parts = definition.is_class and says(_ATTENTION, definition.mentions)
     return bool(

@@ -158,7 +158,8 @@ FAULTS = (
     Fault(
         "scale-other-width",
         "attention",
-        "scores are divided by the root of another size than d_k: a padded or fixed width, the number of heads or of keys (§3.2.1)",
+        "scores are divided by the root of another size than d_k: a padded or fixed width, the "
+        "number of heads or of keys (§3.2.1)",
         "take the scale from the last axis of one head's keys",
         each(
             "attention_weights",
@@ -195,7 +196,8 @@ FAULTS = (
     Fault(
         "attends-across-batch",
         "multi_head_attention",
-        "it attends across the batch and not along the sentence: the two axes are confused (§3.2.2)",
+        "it attends across the batch and not along the sentence: the two axes are confused "
+        "(§3.2.2)",
         "give every part the same layout; PyTorch's own modules need batch_first=True",
         each("multi_head_attention", _across_the_batch),
     ),
@@ -209,14 +211,16 @@ FAULTS = (
     Fault(
         "projection-shared-by-heads",
         "multi_head_attention",
-        "all heads share one small projection, and each sees only its own slice of the input (§3.2.2)",
+        "all heads share one small projection, and each sees only its own slice of the input "
+        "(§3.2.2)",
         "project the whole d_model to heads · d_k, and split after that",
         signs=seen_in("GEN-7", saying=r"w_[qkv] has shape \((\d+), \1\), not"),
     ),
     Fault(
         "keys-as-long-as-queries",
         "multi_head_attention",
-        "keys are assumed to be as long as the queries, which cross-attention does not give (§3.2.3)",
+        "keys are assumed to be as long as the queries, which cross-attention does not give "
+        "(§3.2.3)",
         "take each array's length from its own shape",
         signs=seen_in("GEN-1", "ATT-1", "MHA-1", "DEC-1", "MOD-1", when=_needs_equal_lengths),
     ),

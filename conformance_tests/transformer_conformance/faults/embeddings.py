@@ -145,14 +145,16 @@ FAULTS = (
     Fault(
         "table-not-cut",
         "positional_encoding",
-        "the table is not cut to the input's length, or its rows are hard-coded, so only one length works (§3.5)",
+        "the table is not cut to the input's length, or its rows are hard-coded, so only one "
+        "length works (§3.5)",
         "add its first `length` rows",
         signs=seen_in("POS-1", "GEN-1", when=_one_length_only),
     ),
     Fault(
         "angles-imprecise",
         "positional_encoding",
-        "positions or angles are computed in half precision, which cannot tell late positions apart (§3.5)",
+        "positions or angles are computed in half precision, which cannot tell late positions "
+        "apart (§3.5)",
         "compute the table in float32, and cast the result",
         signs=seen_in(
             "POS-1",

@@ -44,6 +44,13 @@ FAULTS = (
         signs=seen_in("GEN-7", saying="is shared by"),
     ),
     Fault(
+        "sublayer-unused",
+        "encoder_layer",
+        "a sub-layer is built and never called (§3.1)",
+        "call it, and keep its result",
+        signs=seen_in("GEN-7", saying="is never used"),
+    ),
+    Fault(
         "built-in-forward",
         "multi_head_attention",
         "a layer is created inside the call, so its weights are new each time and never learn",

@@ -198,14 +198,16 @@ FAULTS = (
     Fault(
         "residual-stale",
         "encoder_layer",
-        "the second residual connection starts at the layer's input, not at the first sub-layer's output (§3.1)",
+        "the second residual connection starts at the layer's input, not at the first sub-layer's "
+        "output (§3.1)",
         "add each sub-layer's own input",
         each("encoder_layer", _stale_residual),
     ),
     Fault(
         "norm-missing",
         "encoder_layer",
-        "a sub-layer has no norm of its own; one at the end of the layer or stack does not replace it (§3.1)",
+        "a sub-layer has no norm of its own; one at the end of the layer or stack does not "
+        "replace it (§3.1)",
         "wrap every sub-layer as LayerNorm(x + Sublayer(x))",
         each(
             "layer_norm", lambda ref, paper, w, x: paper(w, x) if hasattr(w["gain"], "shape") else x
@@ -221,7 +223,8 @@ FAULTS = (
     Fault(
         "cross-roles",
         "decoder_layer",
-        "cross-attention takes its queries from the encoder; the decoder gives the queries, and the encoder the keys and values (§3.2.3)",
+        "cross-attention takes its queries from the encoder; the decoder gives the queries, and "
+        "the encoder the keys and values (§3.2.3)",
         "call it as attention(x, memory, memory)",
         signs=seen_in("GEN-1", "DEC-1", "MOD-1", when=_cross_roles),
     ),

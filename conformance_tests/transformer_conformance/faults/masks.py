@@ -105,7 +105,8 @@ FAULTS = (
     Fault(
         "mask-fill-finite",
         "softmax",
-        "masked scores are set to a finite number, which real scores can fall below; the paper uses −∞ (§3.2.3)",
+        "masked scores are set to a finite number, which real scores can fall below; the paper "
+        "uses −∞ (§3.2.3)",
         "fill with -inf",
         each("apply_mask", *(partial(_filled_with, fill) for fill in (-1.0, -9.0, -10.0, -20.0))),
         [
@@ -137,7 +138,8 @@ FAULTS = (
     Fault(
         "padding-on-query-axis",
         "attention",
-        "padding is masked along the queries, not the keys, so a padded row reads everything (§3.2.3)",
+        "padding is masked along the queries, not the keys, so a padded row reads everything "
+        "(§3.2.3)",
         "put the padding mask on the last axis of the scores",
         each("apply_mask", _on_the_query_axis),
         seen_in(

@@ -60,8 +60,10 @@ FAULTS = (
     Fault(
         "penalty-wrong",
         "beam_search",
-        "the length penalty is compounded, shared or given the wrong length: with α = 0 all is right (§6.1)",
-        "divide each finished hypothesis's log-probability once, by the penalty of its own length with END",
+        "the length penalty is compounded, shared or given the wrong length: with α = 0 all is "
+        "right (§6.1)",
+        "divide each finished hypothesis's log-probability once, by the penalty of its own length "
+        "with END",
         signs=seen_in(
             "BEAM-2",
             "BEAM-1",

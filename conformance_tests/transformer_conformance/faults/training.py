@@ -124,7 +124,8 @@ FAULTS = (
         "dropout-missing",
         "encoder_layer",
         "nothing is dropped at one of the paper's places (§5.4)",
-        "drop each sub-layer's output, and the sum of embeddings and positions, at the model's rate",
+        "drop each sub-layer's output, and the sum of embeddings and positions, at the model's "
+        "rate",
         signs=seen_in("DRP-4", when=lambda seen: seen.violation.detail.startswith("0.000")),
     ),
     Fault(

@@ -22,6 +22,7 @@ class Arithmetic:
     def __init__(self, dtype: DType, tf32: bool = False) -> None:
         self.dtype, self.runs = dtype, 1
         self.product_roundoff = max(dtype.roundoff, TF32_ROUNDOFF if tf32 else 0)
+        self.bias = TF32_ROUNDOFF if tf32 else 0.0
         self.overflows = False
         """Whether a result came so near the dtype's largest value that correct code may pass it."""
         self._rng = np.random.default_rng(0)
@@ -118,6 +119,8 @@ class Noisy(Wrapper):
             # Code may round the operands first, as when it scales q and k before their product.
             a, b = values
             error = self.arithmetic.product_roundoff * np.sqrt((a * a) @ (b * b))
+            # TF32 may cut its operands, and then the errors of terms of one sign add up.
+            error = error + self.arithmetic.bias * np.abs(result)
             return self.arithmetic.accumulate(result, a.shape[-1], error)
         return self.arithmetic.round(result)
 
