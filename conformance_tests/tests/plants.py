@@ -234,6 +234,7 @@ PLANTS = {
     ),
     "dropout-switched-off": dropout("            return x\n", "            self.rate = 0\n"),
     "dropout-unscaled": dropout(" / (1 - self.rate)", ""),
+    "dropout-twice": encoder("self.transform(y)", "self.drop(self.transform(y))"),
     "dropout-missing": encoder("self.drop(self.transform(y))", "self.transform(y)"),
     "rate-not-passed": model("self.thin = Dropout(dropout)", "self.thin = Dropout(0.1)"),
     "padding-counted": loss(MEAN, "(each * real).mean()"),

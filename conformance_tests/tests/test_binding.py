@@ -40,7 +40,7 @@ def test_every_component_of_a_plain_file_conforms():
         ("attention_styles.py:tiled_attention", "true hides (batch, 1, queries, keys)", {}),
         ("attention_styles.py:Exp2Attention", "batch, length, heads; mask: added", {}),
         ("attention_styles.py:EinsumMultiHeadAttention", "v=c, k=a, q=b, o=d", {}),
-        ("attention_styles.py:Head", "k=key, q=query", {"head_count": "one"}),
+        ("attention_styles.py:Head", "k=key, q=query", {"output_projection": "elsewhere"}),
         (
             "attention_styles.py:PerHeadAttention",
             "(head, role, feature)",
@@ -313,3 +313,33 @@ def corpus_bleu(references, hypotheses):
 )
 def test_the_small_components_are_bound(examine, name, text):
     assert examine(text, name, checks=FORMULAS).verdict == "conforms"
+
+
+SPLIT = """
+class SelfAttention(nn.Module):
+    def __init__(self, hidden_size, num_attention_heads):
+        super().__init__()
+        self.n = num_attention_heads
+        self.query, self.key, self.value = (nn.Linear(hidden_size, hidden_size) for _ in "qkv")
+
+    def forward(self, x):
+        parts = (f(x).unflatten(-1, (self.n, -1)) for f in (self.query, self.key, self.value))
+        y = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in parts))
+        return y.transpose(1, 2).flatten(2)
+"""
+JOINED = """
+class Attention(nn.Module):
+    def __init__(self, dim, heads):
+        super().__init__()
+        self.inner = SelfAttention(dim, heads)
+        self.dense = nn.Linear(dim, dim) if heads > 1 else nn.Identity()
+
+    def forward(self, x):
+        return self.dense(self.inner(x))
+"""
+
+
+def test_the_output_projection_may_be_the_callers_but_not_nobodys(examine):
+    assert faults(examine(SPLIT, "SelfAttention")) == {"output-projection-missing"}
+    assert examine(SPLIT + JOINED, "SelfAttention").variants["output_projection"] == "elsewhere"
+    assert examine(SPLIT + JOINED, "Attention").verdict == "variant"

@@ -34,7 +34,7 @@ SHOWS_IN = {
     "length_penalty": ["beam_search"],
     "beam_step": ["beam_search"],
 }
-SHOWS_IN_BINDING = ("head_count", "wrapping", "embedding_norm", "norm_gain", "output_form")
+SHOWS_IN_BINDING = ("output_projection", "wrapping", "embedding_norm", "norm_gain", "output_form")
 """`test_binding.py` tries these."""
 NUMBERS = {"norm_eps": [1e-5, 2.5e-4, 1e-12, 0.0], "rate_factor": [2.0, 0.7]}
 

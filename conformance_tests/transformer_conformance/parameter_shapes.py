@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from transformer_conformance.findings import Unverifiable
+from transformer_conformance.findings import Uninformative, Unverifiable
 from transformer_spec import Config
 from transformer_spec.parameters import Shape, parameters
 from transformer_spec.variants import Choices
@@ -47,6 +47,8 @@ def shape_fault(
         if shape != expected[name].shape:
             return f"{name} has shape {shape}, not {expected[name].shape}"
     missing = [name for name, p in expected.items() if not p.variant and name not in shapes]
-    if choices.get("head_count") == "one":
+    if choices.get("output_projection") == "elsewhere":
         missing = [name for name in missing if not name.endswith("w_o")]
+    elif config.heads == 1 and missing and all(name.endswith("w_o") for name in missing):
+        raise Uninformative("a single head needs no W^O")
     return f"has no {', '.join(missing)}" if missing else None

@@ -43,7 +43,7 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
             return [("stack", _final_norm)]
         case "embedding_norm", _:
             return [("stack", _input_norm)]
-        case "head_count", _:
+        case "output_projection", _:
             return [("project", lambda ref, paper, w, r, x: paper(w, r, x) if f"w_{r}" in w else x)]
         case "norm_gain", _:
             return [("layer_norm", lambda ref, paper, w, x: paper({"gain": 1.0, **w}, x))]

@@ -58,9 +58,9 @@ _ALL = (
         {"by_mask": "the caller's mask", "built_in": "the component itself, always"},
     ),
     _choice(
-        "head_count",
-        "How many heads an attention module has.",
-        {"any": "as many as it is given", "one": "always one, so that W^O may be left out"},
+        "output_projection",
+        "Where W^O is.",
+        {"own": "in the attention module", "elsewhere": "in its caller; a single head needs none"},
     ),
     _choice(
         "wrapping",

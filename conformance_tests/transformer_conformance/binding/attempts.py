@@ -33,6 +33,7 @@ _MODERN = (
     r"\b(rms|rmsnorm|rotary|rotate|rope|alibi|slopes|freqs cis|rel(ative)? pos\w*|softcap\w*|"
     r"window size)\b"
 )
+_PROJECTS = r"\b(linear|dense|proj\w*|self output)\b"
 _OWN_HEADS = (1, 8, 4, 2)
 _UNTAKEN = Config(layers=1, heads=1, dropout=0.0, vocab_size=PROBE.vocab_size, max_length=32)
 
@@ -277,12 +278,13 @@ def as_block(
 
         return Block(built.module, calling(built), named)
 
-    if (
-        "heads" not in fields
-        and own_heads == 1
-        and component in ("multi_head_attention", *_WITH_ATTENTION)
-    ):
-        settled = {**settled, "head_count": "one"} if weights else settled
+    if weights and not all(part.has_output for part in weights.slots.values()):
+        callers = [
+            user.mentions for user in subject.users if subject.definition in user.direct_uses
+        ]
+        handed_on = component == "multi_head_attention" and any(says(_PROJECTS, m) for m in callers)
+        if handed_on or ("heads" not in fields and own_heads == 1):
+            settled = {**settled, "output_projection": "elsewhere"}
     entry = entry_for(
         attempt.recipe,
         component,
@@ -303,9 +305,6 @@ def as_block(
         + bool(unused_matrices(bench, attempt.call))
         + bool(weights and weights.unsure),
     )
-
-
-_WITH_ATTENTION = ("encoder_layer", "decoder_layer", "transformer")
 
 
 def unused_matrices(bench: Bench, call: Call) -> list[str]:

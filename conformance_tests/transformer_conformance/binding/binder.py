@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from transformer_conformance.binding.attempts import Binding, NoComponent
 from transformer_conformance.binding.attending import bind_attending
+from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.loss import bind_loss
 from transformer_conformance.binding.model import bind_model
 from transformer_conformance.binding.others import bind_adam, bind_average, bind_bleu
@@ -74,6 +75,11 @@ class Binder:
         outcome = self._outcome(definition)
         if isinstance(outcome, Binding):
             return self._agreeing(definition, outcome)
+        if isinstance(outcome, Entry) and isinstance(outcome.make, Unverifiable):
+            inner = [d for d in definition.direct_uses if self.kinds.get(d) == "transformer"]
+            for binding in self._bound(inner) if outcome.component == "transformer" else ():
+                if binding.entry.settled["stacks"] != "encoder_only":
+                    return f"a wrapper around {binding.entry.name}"
         return outcome
 
     def users(self, definition: Definition) -> list[Definition]:
@@ -84,6 +90,10 @@ class Binder:
         outcome = self._outcome(definition)
         values = outcome.recipe.arguments.values() if isinstance(outcome, Binding) else ()
         parts = [value.subject.definition for value in values if isinstance(value, Recipe)]
+        classes = {
+            getattr(value.value, "__name__", "") for value in values if isinstance(value, Fixed)
+        }
+        parts += [other for other in self.kinds if other.name in classes]
         return [*parts, *(inner for part in parts for inner in part.uses)]
 
     def is_incidental(self, definition: Definition) -> bool:
@@ -187,11 +197,7 @@ class Binder:
                 parts[binding.entry.component].append(binding.recipe)
         if kind == "transformer":  # Which weight is which shows most clearly in the parts.
             self._bound([d for d in reversed(definition.uses) if self.kinds.get(d) == ATTENDING])
-        configs = [
-            d
-            for d in self._all
-            if d.is_class and re.search(r"config$|args$|params$", words(d.name))
-        ]
+        configs = [d for d in self._all if d.is_configuration]
         return Subject(definition, kind, library, self._pin(definition), parts, configs, users)
 
     def _unbound(self, definition: Definition, kind: str, error: Exception) -> Entry | str:

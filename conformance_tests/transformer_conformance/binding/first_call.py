@@ -15,7 +15,7 @@ from transformer_conformance.binding.mask_forms import BLANKS, ENCODINGS, QUERY_
 from transformer_conformance.binding.recipe import Subject, Value, assignments
 from transformer_conformance.findings import Raised
 
-_OUTPUTS, _ALIKE = 3, 4
+OUTPUTS, _ALIKE = 6, 4
 
 
 def call_roles(
@@ -140,7 +140,7 @@ def _running(subject: Subject, bench: Bench, start: Call) -> Call | None:
             if len(calls) == 1 and bench.error and not bench.error.__cause__:
                 # It ran, and gave another shape.
                 calls += [replace(call, flattened=True)] * (bench.inputs == "ids")
-                calls += [replace(call, output=index) for index in range(1, _OUTPUTS)]
+                calls += [replace(call, output=index) for index in range(1, OUTPUTS)]
     bench.error = next(iter(errors), None)
     return fallback
 

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from transformer_conformance.binding.bench import is_gain
@@ -61,7 +62,8 @@ def _items(uses: Sequence[str], initial: Mapping[str, Array], config: Config) ->
         if name in partners.values():
             continue
         if name in vectors:
-            if initial[name].size not in (1, config.d_model):
+            # One number alone is more likely a temperature than a norm.
+            if initial[name].size not in (config.d_model, *[1] * (name in partners)):
                 raise Mismatch(f"{name} is neither a bias nor a norm's gain")
             items.append(Group("N", gain=name, bias=partners.get(name)))
         else:
@@ -130,21 +132,24 @@ def _sublayers(run: list[Matrix], config: Config) -> list[Group]:
         return [Group("A", tuple(run))]
     if [matrix.size for matrix in run] == [config.d_k**2] * 3:
         return [Group("A", tuple(run), has_output=False)]
-    run, groups = list(dict.fromkeys(run)), []
-    while run:
-        sizes = [matrix.size for matrix in run]
-        ends = (n for n in range(1, len(run)) if sum(sizes[:n]) == 3 * sizes[n] >= 3 * square)
-        if end := next(ends, None):
-            found = Group("A", tuple(run[: end + 1]))
-        elif end := _headless(sizes, square, config.heads):
-            found = Group("A", tuple(run[:end]), has_output=False)
-        elif sizes[:2] == [sizes[0]] * 2:
-            found = Group("F", tuple(run[:2]))
-        else:
-            raise Mismatch(f"{run[0].name} belongs to no attention or feed-forward network")
-        groups.append(found)
-        run = run[len(found.matrices) :]
-    return groups
+    return _parse(list(dict.fromkeys(run)), config)
+
+
+def _parse(run: list[Matrix], config: Config) -> list[Group]:
+    """The first reading that accounts for all of them."""
+    if not run:
+        return []
+    sizes, square = [matrix.size for matrix in run], config.d_model**2
+    ends = [n for n in range(1, len(run)) if sum(sizes[:n]) == 3 * sizes[n] >= 3 * square]
+    readings = [Group("A", tuple(run[: end + 1])) for end in reversed(ends)]
+    if not ends and (end := _headless(sizes, square, config.heads)):
+        readings.append(Group("A", tuple(run[:end]), has_output=False))
+    if not ends and sizes[:2] == [sizes[0]] * 2:
+        readings.append(Group("F", tuple(run[:2])))
+    for reading in readings:
+        with suppress(Mismatch):
+            return [reading, *_parse(run[len(reading.matrices) :], config)]
+    raise Mismatch(f"{run[0].name} belongs to no attention or feed-forward network")
 
 
 def _headless(sizes: list[int], square: int, heads: int) -> int:

@@ -28,7 +28,7 @@ _SIZES: list[tuple[str, tuple[str, ...]]] = [
     (r".*warm ?up.*", ("warmup",)),
     (r"((src|tgt|trg|source|target) )?vocab(ulary)?", ("vocabulary",)),
     (
-        rf".*(vocab|\bvoc\b|vsz).*|{_N} ?(\w+ )?(tokens?|words|embeddings|class(es)?|cls)|classes|"
+        rf".*(\bvoc|vocab|vsz).*|{_N} ?(\w+ )?(tokens?|words|embeddings|class(es)?|cls)|classes|"
         rf"v",
         ("vocab_size",),
     ),
@@ -65,8 +65,8 @@ _FOR_KIND = {
     "label_smoothed_loss": [
         (r".*smooth\w*( \w+)?|eps\w*|alpha|ls|e", ("smoothing",)),
         (r"confidence", ("confidence",)),
-        (r"size|k|c", ("vocab_size",)),
         (r"dim|axis", ("last_axis",)),
+        (rf"(?!batch|.*seq)(.* )?{_WIDTH}|k|c", ("vocab_size",)),
     ],
     "learning_rate": [
         (r".*\b(optim\w*|opt)", ("optimizer",)),

@@ -50,12 +50,17 @@ class _Way:
     roles: Mapping[str, Value]
     shape: str
     scores: str
+    shifts: bool = False
+    """Whether it pairs each position's logits with the next position's target."""
 
     def __call__(self, logits: Any, target: Any, smoothing: float) -> Any:
         config = replace(PROBE, vocab_size=logits.shape[-1], smoothing=smoothing)
         with refusals():
             built = self.recipe.build(config)
         library = built.library
+        if self.shifts:
+            join = library.namespace.concatenate
+            logits, target = join([logits, logits[:, :1]], 1), join([target[:, :1], target], 1)
         if self.scores != "logits":
             logits = logits.log_softmax(-1) if library.name == "torch" else log_softmax(logits)
             logits = library.namespace.exp(logits) if self.scores == "probabilities" else logits
@@ -102,6 +107,10 @@ def _bindings(failures: Failures) -> Iterator[Binding]:
                     failures.note(f"{built.recipe}({describe(roles)})", error, built.recipe.guessed)
                     continue
                 if not value.shape:
+                    other = library.namespace.concatenate([logits[:, :-1], logits[:, :1]], 1)
+                    with target_code():
+                        unread = value == library.numpy(way(other, target, _USUAL_SMOOTHING))
+                    way = replace(way, shifts=bool(unread) and shape != _SHAPES[0])
                     yield Binding(_entry(way), built.recipe, not np.isfinite(value))
 
 
@@ -138,4 +147,5 @@ def _entry(way: _Way) -> Any:
         return way(logits, target, smoothing)
 
     called = f"({describe(way.roles)}); ({way.shape})".replace("=query", f"={way.scores}")
+    called += "; shifts the targets itself" * way.shifts
     return entry_for(way.recipe, "label_smoothed_loss", make, called)

@@ -7,7 +7,7 @@ import numpy as np
 
 from transformer_conformance.binding.bench import BATCH, LENGTH, Bench
 from transformer_conformance.binding.call import Call, MaskUse
-from transformer_conformance.binding.mask_forms import PER_KEY, PER_QUERY, MaskForm
+from transformer_conformance.binding.mask_forms import LENGTHS, PER_KEY, PER_QUERY, MaskForm
 from transformer_conformance.dtypes import Array
 
 _VISIBLE = np.array([[2, 1, 5, 2, 6, 3], [1, 4, 2, 6, 3, 4], [3, 2, 1, 3, 2, 5]])
@@ -55,6 +55,7 @@ def find_form(
                 or grade >= WORKS_IF_SHARED
                 or form.shape == best.shape
             )
+            plausible &= grade >= WORKS_IF_SHARED or form.encoding != LENGTHS or "len" in names[0]
             if plausible and grade > (best.grade if best else 0):
                 best = Found(other, form.shape, grade)
             if grade == WORKS:

@@ -22,6 +22,7 @@ from transformer_conformance.binding.attempts import (
 )
 from transformer_conformance.binding.bench import FIRST_WORD, LENGTH, Bench
 from transformer_conformance.binding.call import Call, returned_arrays
+from transformer_conformance.binding.first_call import OUTPUTS
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.mask_search import find_form
 from transformer_conformance.binding.pins import mask_advice
@@ -112,6 +113,9 @@ def _taking(function: Any, parameters: list[inspect.Parameter]) -> Any:
 
 def _with_logits(attempt: Attempt, bench: Bench) -> tuple[Attempt, Bench, str]:
     module, config = bench.built.module, bench.config
+    calls = [replace(attempt.call, output=index) for index in range(attempt.call.output, OUTPUTS)]
+    if call := next((call for call in calls if _width(bench, call) == config.vocab_size), None):
+        return replace(attempt, call=call), bench, ""
     parts = {**getattr(module, "__dict__", {}), **getattr(module, "_modules", {})}
     for name in [n for n, part in parts.items() if callable(part) and hints.matches(_HEAD, n)]:
         if _width(bench, attempt.call) == config.d_model:

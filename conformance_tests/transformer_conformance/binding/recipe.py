@@ -31,6 +31,7 @@ ARRAY_ROLES = ("query", "key", "value", "mask", "causal", "need_weights", "train
 
 _MOST_ASSIGNMENTS = 60
 _ASSEMBLED = r"encoder|decoder|generator|projection layer|(src|tgt|trg) embed"
+_CLASS = r".* (cls|class)"
 _PARTS = {
     "multi_head_attention": r".*\b(attention|attn|att|mha)( (block|layer|module))?",
     "feed_forward": r".*(feed ?forward|\bffn?|\bmlp|\w+ ?wise)( (block|layer|net\w*))?",
@@ -82,6 +83,8 @@ class Subject:
         ):
             return self._stack(parameter.name)
         if parameter.default is Parameter.empty and (part := self._part(parameter)):
+            if hints.matches(_CLASS, parameter.name):
+                return [Fixed(part.subject.load(self.sizes(PROBE, set(), {})))]
             return [part, *(hints.setting_roles(parameter, self.kind) or ())]
         found = hints.setting_roles(parameter, self.kind)
         return None if found is None else [*found]
@@ -101,7 +104,10 @@ class Subject:
         stated = str(getattr(parameter.annotation, "__name__", parameter.annotation))
         for component, recipes in self.parts.items():
             named = [recipe for recipe in recipes if recipe.subject.definition.name == stated]
-            hinted = hints.matches(_PARTS.get(component, ""), parameter.name) and stated != "int"
+            hinted = (
+                hints.matches(f"({_PARTS.get(component)})( cls| class)?", parameter.name)
+                and stated != "int"
+            )
             if named or hinted:
                 near = _distance(self.definition)
                 return min(named or recipes, key=lambda recipe: near(recipe.subject.definition))
@@ -149,6 +155,8 @@ class Built:
 
     def parameters(self) -> list[Parameter]:
         """Those of its call."""
+        if not callable(self.function):
+            raise Unverifiable("it has no forward method, and cannot be called; write an adapter")
         return parameters_of(getattr(self.function, "forward", self.function))
 
     def call(self, roles: Mapping[str, Value], given: Mapping[str, Any]) -> Any:
@@ -210,6 +218,7 @@ def recipes(subject: Subject, **extra: Any) -> Iterator[Recipe]:
 def describe(roles: Mapping[str, Value]) -> str:
     def one(name: str, role: Value) -> str:
         text = repr(role.value) if isinstance(role, Fixed) else str(role)
+        text = getattr(role.value, "__name__", text) if isinstance(role, Fixed) else text
         text = role.subject.definition.name if isinstance(role, Recipe) else text
         return name if words(text) == words(name) else f"{name}={text}"
 

@@ -32,7 +32,7 @@ from transformer_conformance.findings import Raised, Uninformative
 from transformer_conformance.pulse import target_code
 
 _MOST_UPDATES = 1000
-_METHODS = (r"step\w*", r"update\w*", r"__call__", r"(get_)?(rate|lr|learning_rate)")
+_METHODS = (r"step\w*", r"(?!_)\w*update\w*", r"__call__", r"(get_)?(rate|lr|learning_rate)")
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,10 @@ class Definition:
         nodes = ast.walk(self.node) if self.node else ()
         return frozenset(v for node in nodes for f in fields if (v := getattr(node, f, None)))
 
+    @property
+    def is_configuration(self) -> bool:
+        return self.is_class and self.name.lower().endswith(("config", "args", "params", "cfg"))
+
     @cached_property
     def code(self) -> str:
         return ast.unparse(self.node) if self.node else ""
@@ -65,7 +69,9 @@ class Definition:
 
     @cached_property
     def all_mentions(self) -> frozenset[str]:
-        return self.mentions.union(*(other.mentions | {other.name} for other in self.uses))
+        """Those of its parts too. A configuration names sizes that it may not have."""
+        parts = [other for other in self.uses if not other.is_configuration]
+        return self.mentions.union(*(other.mentions | {other.name} for other in parts))
 
     @property
     def all_packages(self) -> frozenset[str]:

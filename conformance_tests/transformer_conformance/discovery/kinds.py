@@ -43,7 +43,7 @@ _BY_NAME = {
         r"(enc\w*|emb\w*|signal|table)|^pe$|^sinusoids?$"
     ),
     "softmax": r"^((masked|stable|safe|my|np|numpy|custom) )?soft ?max$",
-    "layer_norm": r"layer ?norm\w*( \w+)?$|^(norm|ln|normali[sz]ation( layer)?)$",
+    "layer_norm": r"^(?!.*(resid|add|pre|post|skip)).*layer ?norm\w*( \w+)?$|^(norm|ln|normali[sz]ation( layer)?)$",
     "dropout": r"^((my|custom) )?dropout( layer)?$",
     "feed_forward": r"feed ?f(or)?wa?r?d|\b(ffn|pwff|pffn|ff|mlp)\b|p(ositi|oint)\w* ?wise",
     "embedding": r"\b(embed|embeds|embedder|embeddings?)( (layer|block|module))?$",
@@ -77,7 +77,8 @@ def says(pattern: str, names: Iterable[str]) -> str:
 
 def kind_of(definition: Definition) -> str | None:
     name = words(definition.name)
-    if re.search(_CHORES, name) or re.match(r"def \w+\(\)", definition.code):
+    abstract = definition.is_class and "abstractmethod" in definition.mentions
+    if abstract or re.search(_CHORES, name) or re.match(r"def \w+\(\)", definition.code):
         return None
     attends = _attends(definition)
     for kind, pattern in _BY_NAME.items():

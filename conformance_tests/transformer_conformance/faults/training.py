@@ -60,6 +60,11 @@ def _ignores_the_rate(seen: Evidence) -> bool:
     return trial.is_random(case := trial.case(), TRAINING) and not trial.is_random(case, EVALUATION)
 
 
+def _at_twice_the_rate(seen: Evidence) -> bool:
+    measured, kept = float(seen.violation.detail.partition(" ")[0]), 1 - seen.picks["dropout"]
+    return bool(abs(1 - measured - kept**2) < 0.07)
+
+
 def _at_the_edges(seen: Evidence) -> bool:
     """With some padding and no tiny probability, it is right."""
     easy: Regime = {
@@ -119,6 +124,13 @@ FAULTS = (
             saying="random in training|wrong rate|in training",
             when=_ignores_the_rate,
         ),
+    ),
+    Fault(
+        "dropout-twice",
+        "encoder_layer",
+        "one output is dropped twice, as by its own module and again by the layer (§5.4)",
+        "drop it in one place",
+        signs=seen_in("DRP-4", when=_at_twice_the_rate),
     ),
     Fault(
         "dropout-missing",
