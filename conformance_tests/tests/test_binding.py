@@ -343,3 +343,26 @@ def test_the_output_projection_may_be_the_callers_but_not_nobodys(examine):
     assert faults(examine(SPLIT, "SelfAttention")) == {"output-projection-missing"}
     assert examine(SPLIT + JOINED, "SelfAttention").variants["output_projection"] == "elsewhere"
     assert examine(SPLIT + JOINED, "Attention").verdict == "variant"
+
+
+def test_a_model_may_drop_the_last_token_itself(examine):
+    start = "        real = (source != PAD)"
+    text = PAPER.replace(start, f"        target = target[:, :-1]\n{start}")
+    assert examine(text, "Transformer", checks=["MOD-1"]).verdict == "conforms"
+
+
+@pytest.mark.parametrize(("base", "found"), [(10000, set()), (1000, {"frequency-base"})])
+def test_the_positions_inside_an_embedding_are_checked(examine, base, found):
+    text = f"""
+class InputEmbedding(nn.Module):
+    def __init__(self, vocab_size, d_model):
+        super().__init__()
+        self.tokens = nn.Embedding(vocab_size, d_model)
+        angles = torch.arange(99)[:, None] / {base} ** (torch.arange(0, d_model, 2) / d_model)
+        self.table = torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
+
+    def forward(self, ids):
+        return self.tokens(ids) + self.table[: ids.size(1)]
+"""
+    report = examine(text, "InputEmbedding", checks=["POS-1"])
+    assert (report.verdict, faults(report)) == ("fails" if found else "conforms", found)

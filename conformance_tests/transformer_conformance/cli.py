@@ -33,11 +33,8 @@ def verify(
 
     This runs the target's code with your rights.
     """
-    from rich.console import Console
-
-    from transformer_conformance.render import render_component, render_summary
     from transformer_conformance.settings import Settings, declarations
-    from transformer_conformance.worker import run_apart
+    from transformer_conformance.worker import Worker
 
     check_report_path(json_file, "spec_version")
     # The bundled model is not the user's, so their project's declarations are not about it.
@@ -57,10 +54,14 @@ def verify(
         strict=strict,
         bind=pins,
     )
-    console = Console(soft_wrap=True)
-    report = run_apart(
-        target, settings, timeout, lambda done: console.print(render_component(done))
-    )
+    with Worker(target, settings) as worker:
+        # These load while the worker starts.
+        from rich.console import Console
+
+        from transformer_conformance.render import render_component, render_summary
+
+        console = Console(soft_wrap=True)
+        report = worker.report(timeout, lambda done: console.print(render_component(done)))
     if json_file:
         json_file.write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
     console.print(render_summary(report))

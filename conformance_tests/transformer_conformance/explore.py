@@ -72,17 +72,6 @@ def _explore_regime(
 ) -> None:
     errors: list[Exception] = []
 
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=count,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate, Phase.shrink],
-        suppress_health_check=list(HealthCheck),
-        report_multiple_bugs=False,
-        verbosity=hypothesis.Verbosity.quiet,
-    )
-    @hypothesis.given(strategies.data())
     def attempt(data: strategies.DataObject) -> None:
         found.attempts += found.broken is not None
         if found.attempts > _SHRINK_ATTEMPTS:
@@ -121,9 +110,24 @@ def _explore_regime(
             found.cases += found.broken is None
         found.worst = max(found.worst, trial.worst)
 
+    # Hypothesis reads the source of a test each time, so this one is short.
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate, Phase.shrink],
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(strategies.data())
+    def test(data: strategies.DataObject) -> None:
+        attempt(data)
+
     # An implementation that is random where it should not be makes a case fail only sometimes.
     with _scratch_storage(), suppress(_Enough, Violation, hypothesis.errors.Flaky):
-        attempt()
+        test()
     if errors:
         raise errors[0]
 

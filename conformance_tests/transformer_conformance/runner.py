@@ -37,6 +37,8 @@ class Run:
         if self.target.adapter or self._has:
             has = ", ".join(self._has) or "no components"
             return f"no check that was asked for applies to this target, which has {has}"
+        if self.skipped:
+            return "all that looks like a component was skipped"
         line = advice(
             next((d.name for d in self.target.definitions), "NAME"), "component", "attention"
         )

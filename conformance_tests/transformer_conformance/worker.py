@@ -1,95 +1,119 @@
 """A run in a process of its own, so that a target which crashes or hangs is only a finding."""
 
+from __future__ import annotations
+
 import multiprocessing
 import signal
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from transformer_conformance import pulse
-from transformer_conformance.report import ComponentReport, Report
 from transformer_conformance.settings import Settings
 from transformer_spec import InputError
+
+if TYPE_CHECKING:
+    from transformer_conformance.report import ComponentReport, Report
 
 _POLL_SECONDS = 0.2
 
 
-def run_apart(
-    target: str | None,
-    settings: Settings,
-    timeout: float,
-    on_component: Callable[[ComponentReport], None],
-) -> Report:
+class Worker:
     """After each casualty a new process takes over, and is told which step to stay out of."""
-    context = multiprocessing.get_context("spawn")
-    done: list[ComponentReport] = []
-    casualties: dict[str, str] = {}
-    while True:
-        receiver, sender = context.Pipe(duplex=False)
-        entered = context.RawValue("d", 0.0)
-        arguments = (sender, entered, target, settings, done, casualties)
-        process = context.Process(target=_work, args=arguments)
-        process.start()
-        sender.close()
-        step, ending = "", ""
+
+    def __init__(self, target: str | None, settings: Settings) -> None:
+        self._target, self._settings = target, settings
+        self._done: list[ComponentReport] = []
+        self._casualties: dict[str, str] = {}
+        self._step = ""
+
+    def __enter__(self) -> Self:
+        self._scratch = tempfile.TemporaryDirectory(prefix="tspec-", ignore_cleanup_errors=True)
+        self._start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        self._scratch.cleanup()
+
+    def report(self, timeout: float, on_component: Callable[[ComponentReport], None]) -> Report:
+        while True:
+            match self._next(timeout):
+                case "step", step:
+                    self._step = step
+                case "component", component:
+                    self._done.append(component)
+                    on_component(component)
+                case "report", report:
+                    return report  # type: ignore[no-any-return]
+                case "error", error:
+                    raise error
+                case _, ending:
+                    if not self._step or self._step in self._casualties:
+                        raise InputError(f"cannot load {self._target}: it {ending}")
+                    self._casualties[self._step] = ending
+                    self._stop()
+                    self._start()
+
+    def _next(self, timeout: float) -> tuple[str, Any]:
+        while not self._receiver.poll(_POLL_SECONDS):
+            if (since := self._entered.value) and time.time() - since > timeout:
+                return "ending", f"does not return within {timeout:g} s (see --timeout)"
         try:
-            while not ending:
-                if not receiver.poll(_POLL_SECONDS):
-                    if (since := entered.value) and time.time() - since > timeout:
-                        ending = f"does not return within {timeout:g} s (see --timeout)"
-                    continue
-                match receiver.recv():
-                    case str() as step:
-                        pass
-                    case ComponentReport() as component:
-                        done.append(component)
-                        on_component(component)
-                    case Report() as report:
-                        process.join(1)  # Time to remove its scratch folder.
-                        return report
-                    case error:
-                        raise error
+            message: tuple[str, Any] = self._receiver.recv()
         except EOFError:
-            process.join(timeout)
-            ending = _how_it_ended(process.exitcode)
-        finally:
-            process.kill()
-            process.join()
-            receiver.close()
-        if not step or step in casualties:
-            raise InputError(f"cannot load {target}: it {ending}")
-        casualties[step] = ending
+            self._process.join(timeout)
+            if (status := self._process.exitcode) and status < 0:
+                return "ending", f"crashes the process with {signal.Signals(-status).name}"
+            return "ending", f"ends the process with status {status}"
+        return message
 
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._receiver, sender = context.Pipe(duplex=False)
+        self._entered, self._step = context.RawValue("d", 0.0), ""
+        job = self._target, self._settings, self._done, self._casualties
+        arguments = sender, self._entered, self._scratch.name, *job
+        self._process = context.Process(target=_work, args=arguments)
+        self._process.start()
+        sender.close()
 
-def _how_it_ended(status: int | None) -> str:
-    if status and status < 0:
-        return f"crashes the process with {signal.Signals(-status).name}"
-    return f"ends the process with status {status}"
+    def _stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._receiver.close()
 
 
 def _work(
     sender: Connection,
     entered: Any,
+    scratch: str,
     target: str | None,
     settings: Settings,
     done: list[ComponentReport],
     casualties: dict[str, str],
 ) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
     from transformer_conformance.runner import Run
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
-    told = ""
+    tempfile.tempdir, told = scratch, ""
+
+    def send(kind: str, content: object) -> None:
+        sys.stdout.flush()
+        sender.send((kind, content))
 
     def listen(since: float) -> None:
         nonlocal told
         entered.value = since
         if told != (step := pulse.steps[-1] if pulse.steps else ""):
-            sender.send(told := step)
+            send("step", told := step)
 
     pulse.listeners.append(listen)
     pulse.casualties.update(casualties)
     try:
-        sender.send(Run(target, settings).report(sender.send, done))
+        send("report", Run(target, settings).report(lambda part: send("component", part), done))
     except (InputError, OSError) as error:
-        sender.send(error)
+        send("error", error)

@@ -73,9 +73,11 @@ class Attempt:
         built = self.recipe.build(config)
         self.adapt(built)
         for name, parameter in built.library.parameters(built.module).items():
-            if hints.matches(
-                hints.SEGMENTS, name
-            ):  # At zero, BERT's table of segments is as if absent.
+            tokens = (
+                self.subject.kind == "positional_encoding" and config.vocab_size in parameter.shape
+            )
+            if tokens or hints.matches(hints.SEGMENTS, name):
+                built.silenced.add(name)
                 built.library.overwrite(parameter, 0 * parameter)
                 built.library.freeze(parameter)
         roles = {name: str(role) for name, role in self.call.roles.items()}
@@ -251,6 +253,7 @@ def as_block(
     weights, flaw = (None, weights.flaw) if weights and weights.flaw else (weights, "")
     used = set(bench.uses(attempt.call))
     fields = (attempt.recipe.taken & CONFIG_FIELDS) | {"d_model"}
+    fields -= {"vocab_size"} if component == "positional_encoding" else set()
     if weights:
         fields -= _not_heeded(weights.named(bench.built), bench.config)
     lazy = used - bench.fresh or says(r"^lazy\b", subject.definition.all_mentions)

@@ -8,7 +8,6 @@ from types import CodeType, FrameType
 
 import numpy as np
 
-from transformer_conformance.binding import hints
 from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.recipe import PROBE, Built
 from transformer_conformance.discovery.missing import Missing
@@ -169,7 +168,7 @@ class Bench:
             values = self.library.numpy(own[name])
             if (
                 values.size
-                and not hints.matches(hints.SEGMENTS, name)
+                and name not in self.built.silenced
                 and (self.library.is_trainable(own[name]) or not _is_constant(values))
             ):
                 self.initial[name], noise = values, self.rng.standard_normal(values.shape)

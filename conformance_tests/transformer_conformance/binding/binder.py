@@ -12,7 +12,7 @@ from transformer_conformance.binding.loss import bind_loss
 from transformer_conformance.binding.model import bind_model
 from transformer_conformance.binding.others import bind_adam, bind_average, bind_bleu
 from transformer_conformance.binding.pins import SKIP, Pin, advice
-from transformer_conformance.binding.pointwise import bind_pointwise
+from transformer_conformance.binding.pointwise import WITHIN_A_MODEL, bind_pointwise
 from transformer_conformance.binding.positions import bind_causal_mask, bind_positions
 from transformer_conformance.binding.recipe import Recipe, Subject
 from transformer_conformance.binding.schedule import bind_schedule
@@ -111,7 +111,10 @@ class Binder:
     def _kind(self, definition: Definition) -> str | None:
         if pinned := self._pin(definition).component:
             return None if pinned == SKIP else KIND_OF.get(pinned, pinned)
-        return kind_of(definition)
+        kind = kind_of(definition)
+        # With no model to be checked through, an embedding's own table of positions still can be.
+        sinusoids = kind == "embedding" and {"sin", "cos"} <= definition.mentions
+        return "positional_encoding" if sinusoids else kind
 
     def _outcome(self, definition: Definition) -> Binding | Entry | str:
         if definition not in self._outcomes:
@@ -130,7 +133,7 @@ class Binder:
             return "not from the paper"
         parts = [self.kinds.get(part) for part in definition.uses]
         if kind == "embedding" and not pinned and "positional_encoding" in parts:
-            return "adds positions too, so it is checked only within a model"
+            return WITHIN_A_MODEL
         if kind == "transformer" and not pinned and (whole := self._covering(definition)):
             return f"checked through {whole}"
         if kind in ("bleu", "beam_search") and not pinned:

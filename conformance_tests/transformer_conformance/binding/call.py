@@ -36,6 +36,8 @@ class Call:
     """Which of the arrays that it returns."""
     flattened: bool = False
     """Whether that has one row for each token of the batch."""
+    drops_last: bool = False
+    """Whether it takes the whole target, and leaves out the last token itself."""
 
     def takes(self, role: str) -> bool:
         return role in self.roles.values()
@@ -75,6 +77,12 @@ class Call:
         flags: Mapping[str, bool],
     ) -> Any:
         library, layout = built.library, self.layout
+        batch_shape = (
+            tuple(self._inward(library, arrays["query"]).shape[:2]) if self.flattened else ()
+        )
+        if self.drops_last:
+            query = arrays["query"]
+            arrays = {**arrays, "query": library.namespace.concatenate([query, query[:, :1]], 1)}
         # By identity: some code knows self-attention by being given one array three times.
         natives = {id(x): self._inward(library, x) for x in arrays.values()}
         given: dict[str, Any] = {}
@@ -101,7 +109,7 @@ class Call:
             return result
         result = found[self.output]
         if self.flattened:
-            result = result.reshape(*natives[id(arrays["query"])].shape[:2], -1)
+            result = result.reshape(*batch_shape, -1)
         if layout.swap:
             return library.rearranged(result, *layout.swap)
         return result[None] if layout.unbatched else result
@@ -128,6 +136,7 @@ class Call:
     def __str__(self) -> str:
         masks = [f"{name}: {use.form}" for name, use in self.masks.items() if use.form]
         result = [f"returns item {self.output}"] if self.output else []
+        result += ["drops the last token itself"] * self.drops_last
         return "; ".join([f"({describe(self.roles)})", self.layout.name, *masks, *result])
 
 

@@ -139,7 +139,8 @@ def _running(subject: Subject, bench: Bench, start: Call) -> Call | None:
             errors += [bench.error] if bench.error and len(calls) == 1 else []
             if len(calls) == 1 and bench.error and not bench.error.__cause__:
                 # It ran, and gave another shape.
-                calls += [replace(call, flattened=True)] * (bench.inputs == "ids")
+                others = [(True, False), (False, True), (True, True)] * (bench.inputs == "ids")
+                calls += [replace(call, flattened=flat, drops_last=drops) for flat, drops in others]
                 calls += [replace(call, output=index) for index in range(1, OUTPUTS)]
     bench.error = next(iter(errors), None)
     return fallback

@@ -44,6 +44,8 @@ class Group:
 
 def group(uses: Sequence[str], initial: Mapping[str, Array], config: Config) -> list[Group]:
     items = _items(uses, initial, config)
+    if [item.kind for item in items] == ["M"] and items[0].matrices[0].axis is not None:
+        return [Group("P", items[0].matrices)]  # A table alone, of a length of its own.
     groups: list[Group] = []
     for is_matrix, run in itertools.groupby(items, lambda item: item.kind == "M"):
         if is_matrix:

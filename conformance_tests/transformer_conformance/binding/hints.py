@@ -122,6 +122,8 @@ def size_roles(name: str, kind: str) -> tuple[str, ...]:
     table = [*_FOR_KIND.get(kind, ()), *_SIZES]
     roles = next((roles for pattern, roles in table if matches(pattern, name)), ())
     fitting = tuple(role for role in roles if role in _GUESSES.get(kind, ()))
+    if len(name) == 1 and roles in (("layers",), ("heads",)):
+        return fitting
     return fitting if len(roles) > 1 and fitting else roles
 
 
@@ -140,8 +142,8 @@ def setting_roles(parameter: Parameter, kind: str) -> list[str | Fixed] | None:
     name, default = parameter.name, parameter.default
     required = default is Parameter.empty
     if is_flag(parameter):
-        if matches(r"scaled?( emb\w*)?|.*smooth.*", name):
-            return [Fixed(True)]  # The paper's own choice, where the code leaves it open.
+        if matches(r"scaled?( emb\w*)?|.*smooth.*|batch first", name):
+            return [Fixed(True)]  # The spec's own choice, where the code leaves it open.
         return [*(usual_values(name) or [Fixed(False)])] if required else None
     if matches(CONFIG, name) and kind != "learning_rate" and (required or default is None):
         return ["config"]

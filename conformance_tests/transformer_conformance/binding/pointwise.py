@@ -23,6 +23,8 @@ from transformer_conformance.discovery.kinds import says
 from transformer_conformance.findings import Unverifiable
 from transformer_spec.variants import Choice
 
+WITHIN_A_MODEL = "tokens with positions, checked through a model"
+
 
 def bind_pointwise(subject: Subject, known: Arrangements) -> Binding:
     failures = Failures(subject)
@@ -64,7 +66,7 @@ def _gain(attempt: Attempt, bench: Bench) -> dict[str, Choice]:
     """A bare lookup is right where the code around it scales the result."""
     output = bench.run(attempt.call, {"query": np.full_like(bench.arrays["query"], FIRST_WORD)})
     if output is None or not np.allclose(output, output[0, 0]):
-        raise NoComponent("adds positions too, so it is checked only within a model")
+        raise NoComponent(WITHIN_A_MODEL)
     bare = any(np.isclose(table, output[0, 0, 0]).any() for table in bench.weights.values())
     users = attempt.subject.users
     given = (part for user in users for part in user.direct_uses if says("emb", part.mentions))

@@ -23,7 +23,7 @@ from transformer_conformance.binding.bench import BATCH, FIRST_WORD, LENGTH
 from transformer_conformance.binding.call import Call, returned_arrays
 from transformer_conformance.binding.layouts import BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED, Layout
 from transformer_conformance.binding.mask_forms import ADDED
-from transformer_conformance.binding.pointwise import of_one_array
+from transformer_conformance.binding.pointwise import WITHIN_A_MODEL, of_one_array
 from transformer_conformance.binding.recipe import (
     PROBE,
     Built,
@@ -126,8 +126,8 @@ def _position_bindings(failures: Failures, known: Arrangements) -> Iterator[Bind
     # A table that is not cut to the input's length works at its own length alone.
     for config, adds in ((PROBE, True), (replace(PROBE, max_length=LENGTH), True), (PROBE, False)):
         for built in builds(failures, config):
-            if "vocab_size" in built.recipe.taken:
-                raise NoComponent("embeds tokens too, so it is checked only within a model")
+            if "vocab_size" in built.recipe.taken and failures.subject.users:
+                raise NoComponent(WITHIN_A_MODEL)
             for way in _ways(failures.subject, built):
                 if adds != ("states" in way.roles.values()):
                     continue

@@ -37,8 +37,9 @@ def turned(matrix: Matrix, values: Mapping[str, Array], transposed: bool, reads:
     """As the spec has it. `reads` says that d_model is its input's width, not its output's."""
     x = values[matrix.name]
     if matrix.axis is None:
-        x = x.reshape(round(x.size**0.5), -1)
-        return x.T if transposed else x
+        width = x.shape[1]  # Of (d, d), of a convolution's (d, d, 1), and of a stacked (n, d, d).
+        squares = x.reshape(-1, width, width)
+        return np.hstack(list(squares.mT if transposed else squares))
     x = np.moveaxis(x, matrix.axis, 0).reshape(x.shape[matrix.axis], -1)
     return x if reads else x.T
 

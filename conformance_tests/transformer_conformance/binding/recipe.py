@@ -148,6 +148,8 @@ class Built:
     sizes: Sizes
     module: Any
     function: Any
+    silenced: set[str] = field(default_factory=set)
+    """The parameters that are held at zero, where they are as if absent."""
 
     @property
     def library(self) -> Library:

@@ -87,7 +87,10 @@ class TorchLibrary:
         for leaf in leaves:
             leaf.grad = None
         if getattr(output, "requires_grad", False):
-            output.backward(upstream.to(output.dtype))
+            # Passing the gradient to `backward` would import SymPy, which takes half a second.
+            result = output.view_as(output)
+            result.register_hook(lambda _: upstream.to(output.dtype))
+            result.sum().backward()
         return [leaf.grad for leaf in leaves]
 
     @contextmanager
