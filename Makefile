@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: verify test
+.PHONY: verify test report-card
 
 verify: .venv/installed
 	$(BIN)/tspec verify
@@ -13,6 +13,9 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+
+report-card: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/python conformance_tests/tests/report_card.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -52,7 +52,7 @@ def test_a_pass_counts_what_did_not_run_and_writes_only_its_report(tspec):
     status, out, _ = tspec("verify", write(SOFTMAX), "--json", "report.json")
     report = json.loads(Path("report.json").read_text())
     (entry,) = report["components"]
-    assert (status, report["spec_version"], report["verdict"]) == (0, "1.0", "conforms")
+    assert (status, report["spec_version"], report["verdict"]) == (0, "1.1", "conforms")
     assert (entry["component"], entry["target"], entry["findings"]) == ("softmax", "adapter.py", [])
     assert entry["conventions"]["call"] == "(scores)"
     assert len(report["absent"]) == 17

@@ -154,3 +154,12 @@ def test_a_file_that_cannot_be_read_is_refused_alone_and_listed_in_a_folder():
             verify(name)
     report = verify(".", **FORMULAS)
     assert (report.verdict, sorted(report.skipped)) == ("conforms", ["a.ipynb", "old.py"])
+
+
+def test_only_a_real_adapter_has_its_file_run():
+    Path("lora.py").write_text("def adapter(x):\n    return x")
+    Path("train.py").write_text(f"from lora import adapter\n{SCRIPT}")
+    assert verdicts("train.py") == {"train.py:LayerNorm": "conforms"}
+    Path("made.py").write_text("from transformer_spec import Adapter\nmine = Adapter('numpy')")
+    Path("passed_on.py").write_text("from made import mine")
+    assert verify("passed_on.py:mine").reason.endswith("which has no components")

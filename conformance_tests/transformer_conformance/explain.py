@@ -24,7 +24,7 @@ def explain(
         for variant in VARIANTS.values():
             print(f"{variant.name:<18} {variant.summary}")
         for fault in FAULTS.values():
-            print(f"{fault.id:<21} {fault.cause}")
+            print(f"{fault.id:<26} {fault.cause}")
         return
     key = name.partition("=")[0]
     if key.upper() in requirements():

@@ -1,6 +1,7 @@
 """From what the user typed to an adapter, or to the definitions that need binding."""
 
 import importlib
+import re
 import runpy
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from transformer_spec import Adapter, InputError
 from transformer_spec.errors import torch_extra
 from transformer_spec.protocols import PROTOCOLS
 
-_OWN_PACKAGES = ("transformer_spec", "transformer_adapters")
+_MAKES_AN_ADAPTER = r"(?s)transformer_adapters|transformer_spec.*Adapter"
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,13 @@ def _of_path(name: str, place: str, path: Path, attribute: str) -> Target:
 def _holds_adapter(finder: Finder, path: Path, attribute: str) -> bool:
     """An adapter's file is written to be run, so it is run whole."""
     source = finder.project.source(path)
-    text = source.file.read_text(errors="replace")
-    makes_one = any(package in text for package in _OWN_PACKAGES) and "adapter" in text.lower()
-    imports_one = any(name.endswith("adapter") for name in source.binders)
-    return (makes_one or imports_one) and not source.definition(attribute)
+    if source.definition(attribute):
+        return False
+    # It may also just import one, from a neighbour or from an installed package.
+    names = [name for name in source.binders if name == attribute or name.endswith("adapter")]
+    homes = [source.home_of(name) for name in names if source.package_of(name)]
+    texts = [home.file.read_text(errors="replace") for home in (source, *homes) if home]
+    return None in homes or any(re.search(_MAKES_AN_ADAPTER, text) for text in texts)
 
 
 def _of_value(name: str, place: str, value: object, live: bool = False) -> Target:

@@ -42,6 +42,8 @@ def conformance_tests(target: object = None, **settings: Any) -> Callable[..., N
             pytest.fail(text, pytrace=False)
         if result.status == "unverified":
             pytest.fail(f"unverified: {result.reason}", pytrace=False)
+        if job[0].is_formula and (doubt := examination.entry.unmatched or examination.entry.doubt):
+            pytest.fail(f"unverified: {doubt}", pytrace=False)
         if run.settings.strict and examination.unexpected and job[0].is_formula:
             pytest.fail(f"undeclared variants: {', '.join(examination.unexpected)}", pytrace=False)
         if result.status == "not run":

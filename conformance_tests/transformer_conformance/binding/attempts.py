@@ -1,13 +1,9 @@
-"""Trying the ways to build and call a definition, and handing the best to the suite."""
+"""Trying the ways to build and call a definition."""
 
-import inspect
 import itertools
-import opcode
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -15,27 +11,17 @@ from transformer_conformance.binding import hints
 from transformer_conformance.binding.bench import Bench
 from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.first_call import call_roles, first_call
-from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.pins import advice
 from transformer_conformance.binding.recipe import PROBE, Built, Recipe, Subject, recipes
-from transformer_conformance.binding.weights import Arrangements, Weights, probe_config
-from transformer_conformance.discovery.kinds import BEYOND_THE_PAPER, says
+from transformer_conformance.binding.weights import probe_config
 from transformer_conformance.dtypes import Array
 from transformer_conformance.entry import Entry
-from transformer_conformance.findings import Raised, Uninformative, Unverifiable
-from transformer_conformance.interface import CONFIG_FIELDS
-from transformer_spec import Block, Config
+from transformer_conformance.findings import Raised, Unverifiable
+from transformer_spec import Config
 from transformer_spec.parameters import parameters
-from transformer_spec.variants import Choice
 
 _MOST_TRIED, _MOST_RUNNING = 40, 6
-_MODERN = (
-    r"\b(rms|rmsnorm|rotary|rotate|rope|alibi|slopes|freqs cis|rel(ative)? pos\w*|softcap\w*|"
-    r"window size)\b"
-)
-_PROJECTS = r"\b(linear|dense|proj\w*|self output)\b"
 _OWN_HEADS = (1, 8, 4, 2)
-_UNTAKEN = Config(layers=1, heads=1, dropout=0.0, vocab_size=PROBE.vocab_size, max_length=32)
 
 
 class NoComponent(Exception):
@@ -206,164 +192,3 @@ def best(failures: Failures, bindings: Iterable[Binding]) -> Binding:
     if not found:
         raise failures.verdict()
     return min(found, key=lambda binding: binding.blemishes)
-
-
-def with_signature(function: Any, positional: Sequence[str], keywords: Iterable[str] = ()) -> Any:
-    """The suite reads what a component can take from its signature."""
-    own = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in positional]
-    own += [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=None) for n in keywords]
-    function.__signature__ = inspect.Signature(own)
-    return function
-
-
-def entry_for(recipe: Recipe, component: str, make: Any, called: str, **more: Any) -> Entry:
-    definition = recipe.subject.definition
-    conventions = {"built": str(recipe)} if recipe.arguments else {}
-    return Entry(
-        component=component,
-        target=definition.label,
-        name=definition.name,
-        library=recipe.subject.library.name,
-        make=make,
-        conventions=conventions | {"called": called} | more.pop("conventions", {}),
-        **more,
-    )
-
-
-def as_block(
-    attempt: Attempt,
-    bench: Bench,
-    component: str,
-    calling: Callable[[Built], Callable[..., Any]],
-    known: Arrangements,
-    *,
-    settled: Mapping[str, Choice] = {},
-    ids: Callable[[Config], Array] | None = None,
-    called: str = "",
-    doubt: str = "",
-) -> Binding:
-    """For a component that has parameters. `calling` gives the call of the spec's protocol."""
-    subject, weights, unmatched = attempt.subject, None, _beyond_the_paper(bench, attempt.call)
-    try:
-        weights = (
-            None if unmatched else Weights(component, bench, attempt.call, attempt.bench, known)
-        )
-    except Mismatch as mismatch:
-        unmatched = str(mismatch)
-    weights, flaw = (None, weights.flaw) if weights and weights.flaw else (weights, "")
-    used = set(bench.uses(attempt.call))
-    fields = (attempt.recipe.taken & CONFIG_FIELDS) | {"d_model"}
-    fields -= {"vocab_size"} if component == "positional_encoding" else set()
-    if weights:
-        fields -= _not_heeded(weights.named(bench.built), bench.config)
-    lazy = used - bench.fresh or says(r"^lazy\b", subject.definition.all_mentions)
-
-    own_heads = bench.config.heads if attempt.inputs != "heads" and "heads" not in fields else 1
-
-    def make(**values: Any) -> Block[Any]:
-        with refusals():
-            built = attempt.build(replace(_UNTAKEN, **{"heads": own_heads, **values}))
-        if lazy:
-            Bench(built, attempt.inputs).run(attempt.call)
-        own = built.library.parameters(built.module)
-        if weights:
-            wanted = weights.used(built.sizes.config)
-        else:
-            wanted = {n for n, p in own.items() if n in used or built.library.is_trainable(p)}
-            wanted -= bench.initial.keys() - used
-        for name in own.keys() - wanted:
-            built.library.freeze(own[name])
-
-        def named() -> Mapping[str, Any]:
-            if weights:
-                return weights.named(built, ids and ids(built.sizes.config))
-            return {n: p for n, p in built.library.parameters(built.module).items() if n in wanted}
-
-        return Block(built.module, calling(built), named)
-
-    if weights and not all(part.has_output for part in weights.slots.values()):
-        callers = [
-            user.mentions for user in subject.users if subject.definition in user.direct_uses
-        ]
-        handed_on = component == "multi_head_attention" and any(says(_PROJECTS, m) for m in callers)
-        if handed_on or ("heads" not in fields and own_heads == 1):
-            settled = {**settled, "output_projection": "elsewhere"}
-    entry = entry_for(
-        attempt.recipe,
-        component,
-        with_signature(make, sorted(fields)),
-        called or str(attempt.call),
-        conventions={"weights": str(weights or "")},
-        settled=settled,
-        unmatched=unmatched and f"only the laws that need no weights ran: {unmatched}",
-        flaw=flaw,
-        heads=own_heads,
-        tentative=tentative(attempt, bench, weights.unsure if weights else ""),
-        doubt=doubt,
-    )
-    return Binding(
-        entry,
-        attempt.recipe,
-        4 * bool(unmatched)
-        + bool(unused_matrices(bench, attempt.call))
-        + bool(weights and weights.unsure),
-    )
-
-
-def unused_matrices(bench: Bench, call: Call) -> list[str]:
-    used, own = bench.uses(call), bench.library.parameters(bench.built.module)
-    return [
-        n for n, p in own.items() if n not in used and p.ndim > 1 and bench.library.is_trainable(p)
-    ]
-
-
-def tentative(attempt: Attempt, bench: Bench, unsure: str = "") -> str:
-    """Why the binding itself may be to blame for a wrong output."""
-    definition, start = attempt.subject.definition, "its output differs from the reference, but"
-    codes = bench.executed(attempt.call)
-    if name := says(_MODERN, {n for code in codes for n in (*code.co_varnames, *code.co_names)}):
-        return f"{start} its code has {name}, which the spec does not cover"
-    if attempt.guessed:
-        name = attempt.guessed[0]
-        return f"{start} {name} was a guess; {advice(definition.name, f'arguments.{name}', 'ROLE')}"
-    if unsure:
-        name = next(p for p in reversed(unsure.split(".")) if not hints.matches(r"weight|\d+", p))
-        line = advice(definition.name, f"weights.{name}", "q")
-        return f"{start} the role of {unsure} is a guess; {line}, or write an adapter"
-    return ""
-
-
-def _beyond_the_paper(bench: Bench, call: Call) -> str:
-    module = bench.built.module
-    parts = module.modules() if bench.library.name == "torch" and module is not None else ()
-    name = says(BEYOND_THE_PAPER, {type(part).__name__ for part in parts})
-    name = name or says(_MODERN, {code.co_qualname for code in bench.executed(call)})
-    return name and f"the spec does not cover its {name}"
-
-
-def _not_heeded(weights: Mapping[str, Array], config: Config) -> set[str]:
-    """The sizes that an argument seemed to set, and did not."""
-    fields = set()
-    for name, x in weights.items():
-        if name.endswith("w_1") and x.shape[1] != config.d_ff:
-            fields.add("d_ff")
-        if name.endswith("table") and len(x) not in (config.vocab_size, config.max_length):
-            fields.add("max_length")
-    return fields
-
-
-@contextmanager
-def refusals() -> Iterator[None]:
-    """Code may refuse some cases, with an error of its own."""
-    try:
-        yield
-    except Raised as error:
-        trace = error.__cause__.__traceback__ if error.__cause__ else None
-        while trace and trace.tb_next:
-            trace = trace.tb_next
-        raising = (
-            trace and trace.tb_frame.f_code.co_code[trace.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
-        )
-        if raising and isinstance(error.__cause__, AssertionError | ValueError):
-            raise Uninformative(f"it refuses such cases: {error.__cause__}") from error
-        raise

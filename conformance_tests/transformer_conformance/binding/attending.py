@@ -14,17 +14,19 @@ from transformer_conformance.binding.attempts import (
     Binding,
     Failures,
     NoComponent,
-    as_block,
     attempts,
     best,
+)
+from transformer_conformance.binding.bench import BATCH, LENGTH, Bench
+from transformer_conformance.binding.call import SEQUENCES, Call, MaskUse
+from transformer_conformance.binding.entries import (
+    as_block,
     entry_for,
     refusals,
     tentative,
     unused_matrices,
     with_signature,
 )
-from transformer_conformance.binding.bench import BATCH, LENGTH, Bench
-from transformer_conformance.binding.call import SEQUENCES, Call, MaskUse
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.mask_forms import ADDED, MaskForm
 from transformer_conformance.binding.mask_search import (

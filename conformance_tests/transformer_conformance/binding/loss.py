@@ -10,16 +10,10 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.binding import hints
-from transformer_conformance.binding.attempts import (
-    Binding,
-    Failures,
-    best,
-    builds,
-    entry_for,
-    refusals,
-)
+from transformer_conformance.binding.attempts import Binding, Failures, best, builds
 from transformer_conformance.binding.bench import BATCH, LENGTH
 from transformer_conformance.binding.call import returned_arrays
+from transformer_conformance.binding.entries import entry_for, refusals
 from transformer_conformance.binding.recipe import (
     PROBE,
     Built,

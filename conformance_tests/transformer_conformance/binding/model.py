@@ -15,13 +15,12 @@ from transformer_conformance.binding.attempts import (
     Binding,
     Failures,
     NoComponent,
-    as_block,
     attempts,
     best,
-    with_signature,
 )
 from transformer_conformance.binding.bench import FIRST_WORD, LENGTH, Bench
 from transformer_conformance.binding.call import Call, returned_arrays
+from transformer_conformance.binding.entries import as_block, with_signature
 from transformer_conformance.binding.first_call import OUTPUTS
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.mask_search import find_form

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.binding import hints
-from transformer_conformance.binding.attempts import Binding, entry_for
+from transformer_conformance.binding.attempts import Binding
+from transformer_conformance.binding.entries import entry_for
 from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.recipe import PROBE, Recipe, Subject, parameters_of
 from transformer_conformance.binding.weights import Arrangements

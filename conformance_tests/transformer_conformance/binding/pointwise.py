@@ -10,12 +10,12 @@ from transformer_conformance.binding.attempts import (
     Binding,
     Failures,
     NoComponent,
-    as_block,
     attempts,
     best,
 )
 from transformer_conformance.binding.bench import FIRST_WORD, Bench
 from transformer_conformance.binding.call import Call
+from transformer_conformance.binding.entries import as_block
 from transformer_conformance.binding.recipe import Built, Subject
 from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.binding.wrapping import wrapping

@@ -14,13 +14,12 @@ from transformer_conformance.binding.attempts import (
     Binding,
     Failures,
     NoComponent,
-    as_block,
     best,
     builds,
-    entry_for,
 )
 from transformer_conformance.binding.bench import BATCH, FIRST_WORD, LENGTH
 from transformer_conformance.binding.call import Call, returned_arrays
+from transformer_conformance.binding.entries import as_block, entry_for
 from transformer_conformance.binding.layouts import BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED, Layout
 from transformer_conformance.binding.mask_forms import ADDED
 from transformer_conformance.binding.pointwise import WITHIN_A_MODEL, of_one_array

@@ -8,13 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from transformer_conformance.binding.attempts import (
-    Binding,
-    Failures,
-    NoComponent,
-    best,
-    entry_for,
-)
+from transformer_conformance.binding.attempts import Binding, Failures, NoComponent, best
+from transformer_conformance.binding.entries import entry_for
 from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.recipe import (
     PROBE,

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.binding import hints
-from transformer_conformance.binding.attempts import Binding, Failures, best, entry_for
+from transformer_conformance.binding.attempts import Binding, Failures, best
 from transformer_conformance.binding.bench import FIRST_WORD
+from transformer_conformance.binding.entries import entry_for
 from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.recipe import (
     PROBE,

@@ -7,16 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.binding.attempts import (
-    Binding,
-    Failures,
-    best,
-    builds,
-    entry_for,
-    with_signature,
-)
+from transformer_conformance.binding.attempts import Binding, Failures, best, builds
 from transformer_conformance.binding.bench import BATCH, LENGTH
 from transformer_conformance.binding.call import Call, MaskUse
+from transformer_conformance.binding.entries import entry_for, with_signature
 from transformer_conformance.binding.first_call import call_roles
 from transformer_conformance.binding.layouts import BATCH_FIRST, UNBATCHED
 from transformer_conformance.binding.mask_forms import PER_QUERY

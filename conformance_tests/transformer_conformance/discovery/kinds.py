@@ -78,7 +78,13 @@ def says(pattern: str, names: Iterable[str]) -> str:
 def kind_of(definition: Definition) -> str | None:
     name = words(definition.name)
     abstract = definition.is_class and "abstractmethod" in definition.mentions
-    if abstract or re.search(_CHORES, name) or re.match(r"def \w+\(\)", definition.code):
+    in_an_adapter = re.match(r"@\w+\.component", definition.code)
+    if (
+        abstract
+        or in_an_adapter
+        or re.search(_CHORES, name)
+        or re.match(r"def \w+\(\)", definition.code)
+    ):
         return None
     attends = _attends(definition)
     for kind, pattern in _BY_NAME.items():

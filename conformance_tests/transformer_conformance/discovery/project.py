@@ -128,6 +128,13 @@ class Source:
                 return self._find(dotted, statement.level)
         return None
 
+    def home_of(self, name: str) -> Source | None:
+        """The project's module that `name` is imported from."""
+        imports = (s for s in self.binders.get(name, ()) if isinstance(s, ast.ImportFrom))
+        return next(
+            (self._find(s.module or "", s.level) for s in imports), self.imported_source(name)
+        )
+
     def package_of(self, name: str) -> str:
         """The top-level package that `name` is imported from, or nothing."""
         for node in (n for statement in self.binders.get(name, ()) for n in ast.walk(statement)):
