@@ -366,3 +366,8 @@ class InputEmbedding(nn.Module):
 """
     report = examine(text, "InputEmbedding", checks=["POS-1"])
     assert (report.verdict, faults(report)) == ("fails" if found else "conforms", found)
+
+
+def test_running_on_one_sample_alone_is_no_convention(examine):
+    report = examine(PAPER.replace("mask = mask.unsqueeze(1)", "pass"), "Transformer")
+    assert [f.message for f in report.findings] == ["runs on a batch of 1, and not on a batch of 3"]

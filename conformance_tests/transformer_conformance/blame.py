@@ -27,7 +27,7 @@ from transformer_spec.variants import Choices
 if TYPE_CHECKING:
     from transformer_conformance.examination import Examination
 
-_TRIES, _SMALL = 3, 64
+_TRIES, _SMALL = 4, 64
 _FOLLOWS = {"MSK-5": "MSK-4"}
 """A law about gradients, and the law about outputs that has the same cause."""
 
@@ -160,9 +160,8 @@ class Blame:
                 break
             if not outcome.broken:
                 return found if outcome.cases else None
-            # The case that refutes it may tell two similar faults apart.
-            refuting = {label: [pick] for label, pick in outcome.broken.picks.items()}
-            if max(size for size in outcome.broken.picks.values() if type(size) is int) > _SMALL:
-                break
-            check = replace(check, telling=[*check.telling, refuting])
+            # The sizes that refute it may tell two similar faults apart.
+            picks = outcome.broken.picks.items()
+            sizes = {name: [x] for name, x in picks if type(x) is int and x <= _SMALL}
+            check = replace(check, telling=[*check.telling, {**check.telling[0], **sizes}])
         return None

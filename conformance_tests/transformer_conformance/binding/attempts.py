@@ -8,15 +8,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from transformer_conformance.binding import hints
-from transformer_conformance.binding.bench import Bench
+from transformer_conformance.binding.bench import BATCH, Bench
 from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.first_call import call_roles, first_call
+from transformer_conformance.binding.layouts import ONE_SAMPLE
 from transformer_conformance.binding.pins import advice
 from transformer_conformance.binding.recipe import PROBE, Built, Recipe, Subject, recipes
 from transformer_conformance.binding.weights import probe_config
 from transformer_conformance.dtypes import Array
 from transformer_conformance.entry import Entry
-from transformer_conformance.findings import Raised, Unverifiable
+from transformer_conformance.findings import Raised, Unverifiable, Violation
 from transformer_spec import Config
 from transformer_spec.parameters import parameters
 
@@ -158,12 +159,21 @@ def attempts(
                 continue
             told = _takes_heads(attempt)
             call = first_call(subject, bench, dict(attempt.call.roles), mixes=sequences > 1)
+            if call and call.layout is ONE_SAMPLE and not _may_take_one(attempt):
+                if not any(use.form for use in call.masks.values()):
+                    raise Violation(f"runs on a batch of 1, and not on a batch of {BATCH}")
+                call = None
             if not call:
                 tried = f"{attempt.recipe}{attempt.call}".partition(";")[0]
                 failures.note(tried, bench.error, attempt.guessed)
                 failures.stuck.append((attempt, bench))
             elif told == _takes_heads(attempt):
                 yield replace(attempt, call=call), bench
+
+
+def _may_take_one(attempt: Attempt) -> bool:
+    """Unless it is told the batch's size, running on one sample alone is a fault."""
+    return bool(attempt.subject.pin.layout) or "one" in attempt.recipe.taken
 
 
 def _takes_heads(attempt: Attempt) -> bool:

@@ -147,6 +147,10 @@ def _stacks(attempt: Attempt, bench: Bench) -> str:
         crosses or "decoder" in name or bench.is_causal(call)
     ):
         return "encoder_only"
+    if crosses and width == bench.config.d_model:
+        raise Unverifiable(
+            "it returns the decoder's states; verify a class that projects them to logits"
+        )
     raise NoComponent("returns neither a decoder's logits nor an encoder's states")
 
 

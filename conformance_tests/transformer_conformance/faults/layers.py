@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from transformer_conformance.component import Regime
 from transformer_conformance.faults.fault import Evidence, Fault, Form, each, seen_in
 from transformer_reference.substitution import Function, Reference
 from transformer_reference.weights import scope
@@ -81,6 +82,12 @@ def _cross_roles(seen: Evidence) -> bool:
     return crosses and seen.matches({"length": [3], "source": [3], "padding": ["none"]}, form)
 
 
+def _cancels(seen: Evidence) -> bool:
+    """It is right on wide rows around zero, and wrong far from zero."""
+    far = seen.picks.get("value") != 0 if seen.requirement == "NRM-2" else not seen.holds("NRM-2")
+    return far and all(seen.matches(regime, ()) for regime in _AROUND_ZERO)
+
+
 def _without(sublayer: str, residual: Function) -> Form:
     """One sub-layer alone is wrapped by `residual`."""
 
@@ -95,6 +102,7 @@ def _no_sum(ref: Reference, paper: Function, norm: Any, x: Any, sublayer: Any, d
     return paper(norm, x, lambda y: sublayer(y) - x, drop)
 
 
+_AROUND_ZERO: tuple[Regime, ...] = ({"d_model": [64]}, {"d_model": [64], "rows": ["tiny"]})
 _SUBLAYERS = ("self_attention_sublayer", "cross_attention_sublayer", "feed_forward_sublayer")
 
 
@@ -151,14 +159,7 @@ FAULTS = (
         "layer_norm",
         "the variance is mean(x²) − mean(x)², which cancels when the mean is large",
         "subtract the mean first, then square",
-        signs=seen_in(
-            "NRM-2",
-            when=lambda seen: (
-                seen.holds("NRM-1")
-                and seen.passes({"rows": ["constant"], "value": [0.0]})
-                and seen.picks.get("value") != 0
-            ),
-        ),
+        signs=seen_in("NRM-1", "NRM-2", when=_cancels),
     ),
     Fault(
         "eps-vanishes",
