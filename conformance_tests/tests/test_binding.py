@@ -371,3 +371,37 @@ class InputEmbedding(nn.Module):
 def test_running_on_one_sample_alone_is_no_convention(examine):
     report = examine(PAPER.replace("mask = mask.unsqueeze(1)", "pass"), "Transformer")
     assert [f.message for f in report.findings] == ["runs on a batch of 1, and not on a batch of 3"]
+
+
+def test_a_table_that_is_cut_by_the_shape_of_the_ids_under_a_nested_configuration(examine):
+    text = """
+class PositionalEncoding(nn.Module):
+    def __init__(self, cfg):
+        super().__init__()
+        d = cfg.model.hidden_dim
+        angles = torch.arange(cfg.data.max_len)[:, None] / 1e4 ** (torch.arange(0, d, 2) / d)
+        self.table = torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
+
+    def forward(self, x):
+        _, length = x.size()
+        return self.table[:length]
+"""
+    assert examine(text, "PositionalEncoding", checks=["GEN-1", "POS-1"]).verdict == "conforms"
+
+
+def test_a_sequence_first_table_that_starts_at_zero(examine):
+    text = """
+class PositionalEmbedding(nn.Module):
+    def __init__(self, d_model, max_len):
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(max_len, 1, d_model))
+
+    def forward(self, x):
+        return x + self.table[: len(x)]
+"""
+    assert examine(text, "PositionalEmbedding").variants == {"positions": "learned"}
+
+
+def test_lazy_layers_take_their_shapes_first(examine):
+    text = fused().replace("nn.Linear(d_model, ", "nn.LazyLinear(")
+    assert examine(text, "Attention", checks=["GEN-7", "MHA-1"]).verdict == "variant"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -72,7 +73,9 @@ class Blame:
                 next((part for part, f in inner if f.cause and fault in f.cause.faults), "")
                 for fault in faults
             ]
-            return Cause(faults, tuple(dict.fromkeys(homes)) if all(homes) else ())
+            if all(homes):
+                return Cause(faults, tuple(dict.fromkeys(homes)))
+            return Cause(faults, (), tuple(itertools.compress(faults, homes)))
         # With no name for the fault, a part that breaks in the same way still takes the blame.
         formulas = {part.formula_result().requirement for part in self._shown_parts().values()}
         for part, finding in inner:

@@ -11,6 +11,8 @@ class Cause:
     faults: tuple[str, ...]
     through: tuple[str, ...]
     """The parts that are already blamed for all of these faults, or for one that has no name."""
+    told: tuple[str, ...] = ()
+    """Where parts are blamed for only some of the faults: those faults."""
 
     def to_json(self) -> dict[str, Any]:
         if not self.faults:

@@ -14,7 +14,7 @@ from transformer_conformance.probes import Explanation, Probes, searchable
 from transformer_conformance.trial import Trial
 from transformer_spec.variants import Choices
 
-_MOST_FAULTS, _MOST_CHANGES, _KEPT = 3, 6, 3
+_MOST_FAULTS, _MOST_CHANGES, _KEPT, _FITTED = 3, 6, 3, 8
 _PROGRESS = 0.8
 """The search gives up once two changes have not cut the distance to this share."""
 _FAR = 0.1
@@ -100,7 +100,12 @@ def diagnose(
         nearest.append(distance(beam[0]))
         if nearest[-1] > _PROGRESS * nearest[-3]:
             break
-        best = Diagnosis(probes.fit_numbers(beam[0].explanation(), free).choices, beam[0].faults)
+        # In a small component it is cheap to fit the numbers under each fault in turn.
+        fitted = (
+            Diagnosis(probes.fit_numbers(each.explanation(), free).choices, each.faults)
+            for each in beam[: 1 if component.parts else _FITTED]
+        )
+        best = min(fitted, key=distance)
         if fits(best):
             return _pruned(best, choices, fits)
         fresh = {repr(d): d for old in (best, *beam[:_KEPT]) for d in neighbours(old)}

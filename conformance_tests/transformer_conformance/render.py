@@ -105,8 +105,9 @@ def describe(findings: list[Finding]) -> Iterator[str]:
     others = [f.requirement for f in findings if f.requirement != first.requirement]
     rows = [("fragile", first.note)]
     cause = next((finding.cause for finding in findings if finding.cause), None)
-    for fault in (FAULTS[name] for name in cause.faults) if cause else ():
+    for fault in (FAULTS[n] for n in cause.faults if n not in cause.told) if cause else ():
         rows += [("cause", f"{fault.cause} [{fault.id}]"), ("remedy", fault.remedy)]
+    rows += [("beside", f"its parts' {', '.join(cause.told)}")] if cause and cause.told else []
     rows += [("also in", ", ".join(dict.fromkeys(others)))]
     rows += [("smallest", first.smallest), ("replay", first.replay)]
     yield from (f"{'':<10} {label:<9}{text}" for label, text in rows if text)

@@ -42,7 +42,7 @@ from transformer_conformance.binding.recipe import PROBE, Built, Subject
 from transformer_conformance.binding.slots import pattern
 from transformer_conformance.binding.weights import Arrangements, groups_of
 from transformer_conformance.binding.wrapping import wrapping
-from transformer_conformance.discovery.kinds import words
+from transformer_conformance.discovery.kinds import says, words
 from transformer_conformance.dtypes import Array
 from transformer_conformance.findings import Unverifiable
 from transformer_reference.attention import attention
@@ -63,7 +63,9 @@ class Masks:
 
 def bind_attending(subject: Subject, known: Arrangements) -> Binding:
     def inputs(built: Built) -> str:
-        weighted = subject.library.parameters(built.module) and subject.pin.component != "attention"
+        lazy = says(r"^lazy\b", subject.definition.all_mentions)
+        weighted = lazy or subject.library.parameters(built.module)
+        weighted = weighted and subject.pin.component != "attention"
         return "states" if weighted else "heads"
 
     failures = Failures(subject)
@@ -292,7 +294,9 @@ def _calling(masks: Masks, roles: tuple[str, ...]) -> Callable[[Built], Callable
                 own = own.with_masks({name: replace(use, form=MaskForm(ADDED, use.form.shape))})
             flags = {flag: bool(features.get(flag)) for flag in masks.flags}
             # Code may mean its mask for self-attention alone, and say so.
-            with refusals() if values else nullcontext():
+            # It may be built for values as wide as its keys, too.
+            uneven = given["value"].shape[-1] != given["key"].shape[-1]
+            with refusals() if values or uneven else nullcontext():
                 return own.run(built, given, values, flags)
 
         return with_signature(call, roles, [*masks.carriers, *masks.flags])

@@ -79,7 +79,7 @@ def as_block(
     fields -= {"vocab_size"} if component == "positional_encoding" else set()
     if weights:
         fields -= _not_heeded(weights.named(bench.built), bench.config)
-    lazy = used - bench.fresh or says(r"^lazy\b", subject.definition.all_mentions)
+    lazy = used - bench.fresh
 
     own_heads = bench.config.heads if attempt.inputs != "heads" and "heads" not in fields else 1
 

@@ -188,7 +188,7 @@ TARGET = (
 )
 CROSS = r".*\b(cross|memory|(dec\w*|tgt|trg) (enc\w*|src)|(enc\w*|src) (dec\w*|tgt|trg))\b.*"
 PADDING = r".*\b(pad|padding|key|lens?|lengths?)\b.*"
-MASK = r"(?!.*head).*mask.*|.*\b(valid lens?|lengths|lens)\b.*|(attn|attention) bias|keep|allowed|visible"
+MASK = r"(?!.*head).*mask.*|.*\b(valid len|lengths|lens)\b.*|att(n|ention) bias|keep|allowed"
 QUERY_MASK = r"(non ?pad|query|q) mask"
 CAUSAL = r".*causal.*|(is |use |apply )?mask(ed|ing)?( future)?|look ?ahead"
 NEED_WEIGHTS = r"(need|return|output|ret) (weights?|att\w*)( \w+)?"

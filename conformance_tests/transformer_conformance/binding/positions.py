@@ -127,6 +127,7 @@ def _position_bindings(failures: Failures, known: Arrangements) -> Iterator[Bind
         for built in builds(failures, config):
             if "vocab_size" in built.recipe.taken and failures.subject.users:
                 raise NoComponent(WITHIN_A_MODEL)
+            _fill_zeros(built)
             for way in _ways(failures.subject, built):
                 if adds != ("states" in way.roles.values()):
                     continue
@@ -141,7 +142,7 @@ def _position_bindings(failures: Failures, known: Arrangements) -> Iterator[Bind
                         if table.shape[a] in (LENGTH, config.max_length)
                         or table.shape[a] > config.max_length
                     ]
-                    if not long:
+                    if not long or config is not PROBE:
                         continue
                     adapt, sound = partial(_add_table, way, long[0]), axes == long[:1]
                     called = f"{way}; returns the table"
@@ -160,6 +161,14 @@ def _position_bindings(failures: Failures, known: Arrangements) -> Iterator[Bind
                         attempt, bench, "positional_encoding", calling, known, called=called
                     )
                     yield replace(binding, blemishes=binding.blemishes + (not sound))
+
+
+def _fill_zeros(built: Built) -> None:
+    """A learned table that starts at zero would show no layout."""
+    library, rng = built.library, np.random.default_rng(0)
+    own = library.parameters(built.module)
+    values = {n: rng.standard_normal(tuple(p.shape)) for n, p in own.items() if not p.any()}
+    library.load(built.module, values, DTYPES[library.dtypes[0]])
 
 
 def _add_table(way: Way, axis: int, built: Built) -> None:

@@ -91,7 +91,7 @@ class Subject:
 
     def _stack(self, name: str) -> list[Value]:
         for definition in self.definition.direct_uses:
-            if name in READY_MADE and words(definition.name).endswith(name):
+            if name in READY_MADE and words(definition.name).removeprefix("transformer ") == name:
                 found = recipes(replace(self, definition=definition, pin=Pin()))
                 if own := list(itertools.islice(filter(_builds, found), 2)):
                     return [*own]

@@ -18,6 +18,7 @@ _CONSTANTS = {
     "ratio": 4,
     "last_axis": -1,
 }
+_SECTION = r"(model|transformer|encoder|decoder|attention|arch\w*|net|data|train\w*)( config)?"
 _DERIVED: dict[str, Callable[["Sizes"], Any]] = {
     "d_k": lambda s: s["d_model"] // s.config.heads,
     "root_d_k": lambda s: s["d_k"] ** 0.5,
@@ -91,6 +92,10 @@ class Options:
         if name.startswith("__"):
             raise AttributeError(name)
         value = self.__default(name)
+        if hints.matches(_SECTION, name) and (
+            value is self or not isinstance(value, int | str | bool)
+        ):
+            return Options(self.__sizes, lambda: None if value is self else value)
         role = self.__sizes.role_of(name)
         if role and (
             isinstance(role, Fixed)

@@ -95,7 +95,7 @@ def _weights_are_a_distribution(trial: Trial) -> None:
 def _refuses_stray_values(trial: Trial) -> None:
     case = trial.case()
     longer = np.concatenate([case["value"], case["value"][:, :, :1]], axis=2)
-    with suppress(Raised):
+    with suppress(Raised, Uninformative):
         trial.call(case.changed({"value": longer}))
         raise Violation("accepts more values than keys")
 

@@ -166,7 +166,7 @@ def _referenced(source: Source, node: Defined) -> Iterator[tuple[Source, Defined
             names = [
                 n for n in source.binders if n.lower() in (inner.arg, f"transformer{inner.arg}")
             ]
-            found = source.definition(names[-1]) if names else None
+            found = source.definition(min(names, key=len)) if names else None
         elif isinstance(inner, ast.Attribute) and isinstance(inner.value, ast.Name):
             itself = inner.value.id == source.file.parent.name
             module = source.imported_source(inner.value.id) or (source if itself else None)

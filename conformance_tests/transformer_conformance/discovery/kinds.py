@@ -14,7 +14,8 @@ KIND_OF = dict.fromkeys(
 """The components whose kind is not their own name."""
 
 _ATTENTION = r"attention|attn|atten\b|\bmha\b|\bmhsa\b|\bmsa\b|\bsdpa\b|multi ?head"
-_BUILT_IN = r"^(multihead attention|transformer( (en|de)coder( layer)?)?)$"
+_BUILT_IN = {"MultiheadAttention", "Transformer"}
+_BUILT_IN |= {f"Transformer{stack}coder{part}" for stack in ("En", "De") for part in ("", "Layer")}
 _CHORES = (
     r"\b(test|tests|plot|show|draw|viz|visuali[sz]\w*|display|example|demo|main|run|train|trainer|"
     r"eval|evaluate|load|save|print|log|config|configs|args|dataset|batch|tokenizer|init|forward\d|"
@@ -43,7 +44,10 @@ _BY_NAME = {
         r"(enc\w*|emb\w*|signal|table)|^pe$|^sinusoids?$"
     ),
     "softmax": r"^((masked|stable|safe|my|np|numpy|custom) )?soft ?max$",
-    "layer_norm": r"^(?!.*(resid|add|pre|post|skip)).*layer ?norm\w*( \w+)?$|^(norm|ln|normali[sz]ation( layer)?)$",
+    "layer_norm": (
+        r"^(?!.*(resid|add|pre|post|skip)).*layer ?norm\w*( \w+)?$|"
+        r"^(norm|ln|normali[sz]ation( layer)?)$"
+    ),
     "dropout": r"^((my|custom) )?dropout( layer)?$",
     "feed_forward": r"feed ?f(or)?wa?r?d|\b(ffn|pwff|pffn|ff|mlp)\b|p(ositi|oint)\w* ?wise",
     "embedding": r"\b(embed|embeds|embedder|embeddings?)( (layer|block|module))?$",
@@ -109,7 +113,7 @@ def _is_callable(definition: Definition) -> bool:
     """Of a class, by its own methods or those that it may inherit."""
     codes = " ".join([definition.code, *(used.code for used in definition.uses)])
     own = re.search(r"def (forward|__call__|call|encode)\(", codes)
-    return bool(own or says(_BUILT_IN, definition.mentions) or not definition.node)
+    return bool(own or _BUILT_IN & definition.mentions or not definition.node)
 
 
 def _attends(definition: Definition) -> bool:
@@ -119,7 +123,7 @@ def _attends(definition: Definition) -> bool:
     has_heads = says(r"^(q|query)\b", names) and says(r"^(k|key)\b", names)
     takes_parts = definition.is_class and says(_ATTENTION, definition.mentions)
     return bool(
-        says(_BUILT_IN, names)
+        _BUILT_IN & names
         or (weighs and (own or has_heads or says(_ATTENTION, names)))
         or (takes_parts and re.search(r"layer|block", words(definition.name)))
     )

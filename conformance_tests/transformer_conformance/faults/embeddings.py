@@ -179,7 +179,7 @@ FAULTS = (
                 "DEC-1",
                 "MOD-1",
                 saying="^raises.*(same dtype|scalar type|mixed dtype)",
-                when=lambda seen: not seen.is_precise,
+                when=lambda seen: seen.holds_in_float32(),
             ),
         ],
     ),

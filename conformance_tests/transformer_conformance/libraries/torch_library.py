@@ -47,7 +47,7 @@ class TorchLibrary:
             return {}
         if not isinstance(module, nn.Module):
             raise Unverifiable(f"a Block's module is an nn.Module, not {type(module).__name__}")
-        return dict(module.named_parameters())
+        return {n: p for n, p in module.named_parameters() if not nn.parameter.is_lazy(p)}
 
     def is_trainable(self, parameter: Any) -> bool:
         return bool(parameter.requires_grad)
