@@ -115,6 +115,8 @@ def test_weights_that_are_not_the_specs_leave_the_laws(examine):
     )
     ran = {check.requirement for check in report.checks if check.status == "passed"}
     assert ran >= {"GEN-5", "GEN-6", "GEN-8", "MSK-2", "MSK-3", "MSK-4"}
+    cut = examine(fused(**more).replace("scores.softmax", "scores.detach().softmax"), "Attention")
+    assert "no gradient reaches warmth" in [finding.message for finding in cut.findings]
     leaky = examine(fused(**more, fill="-1"), "Attention")
     assert (leaky.verdict, leaky.findings[0].requirement) == ("fails", "MSK-2")
 

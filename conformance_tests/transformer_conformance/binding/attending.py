@@ -64,7 +64,7 @@ class Masks:
 def bind_attending(subject: Subject, known: Arrangements) -> Binding:
     def inputs(built: Built) -> str:
         lazy = says(r"^lazy\b", subject.definition.all_mentions)
-        weighted = lazy or subject.library.parameters(built.module)
+        weighted = bool(lazy or subject.library.parameters(built.module))
         weighted = weighted and subject.pin.component != "attention"
         return "states" if weighted else "heads"
 

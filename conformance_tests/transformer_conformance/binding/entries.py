@@ -108,7 +108,8 @@ def as_block(
         callers = [
             user.mentions for user in subject.users if subject.definition in user.direct_uses
         ]
-        handed_on = component == "multi_head_attention" and any(says(_PROJECTS, m) for m in callers)
+        bare = component == "multi_head_attention" and "wrapping" not in settled
+        handed_on = bare and any(says(_PROJECTS, m) for m in callers)
         if handed_on or ("heads" not in fields and own_heads == 1):
             settled = {**settled, "output_projection": "elsewhere"}
     entry = entry_for(

@@ -62,8 +62,14 @@ def _parameters_learn(trial: Trial) -> None:
     _, got = trial.instance(case).gradients(case, upstream)
     unreached = [name for name in case.weights if not got[name].any()]
     if trial.candidate.unmatched:
-        # Only a vector's gradient can be rightly zero here.
-        if dead := [name for name in unreached if got[name].size > case.config.d_model]:
+        # With no reference to ask, a gradient is missing where the parameter does move the output.
+        before = trial.run(case)
+        doubled = {
+            name: trial.run(case.changed({name: 2 * case.weights[name]})) for name in unreached
+        }
+        if dead := [
+            n for n, x in doubled.items() if np.abs(x - before).max() > 0.01 * before.std()
+        ]:
             raise Violation(f"no gradient reaches {', '.join(dead[:4])}")
     elif unreached:
         # Some gradients are rightly zero: that of b_k always, and that of w_q with a single key.
