@@ -78,8 +78,8 @@ def test_a_script_is_not_run_and_its_folder_is_left_alone(capsys):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "latin-1"])
 def test_a_file_as_windows_saves_it(encoding):
     text = f"# coding: {encoding.removesuffix('-sig')}\n# naïve\n{SCRIPT}"
-    Path("my model.py").write_text(text, encoding, newline="\r\n")
-    assert verdicts("my model.py") == {"my model.py:LayerNorm": "conforms"}
+    Path("my model.PY").write_text(text, encoding, newline="\r\n")
+    assert verdicts("my model.PY") == {"my model.PY:LayerNorm": "conforms"}
 
 
 def test_a_notebook_has_its_last_definition_and_survives_magics_and_broken_cells():

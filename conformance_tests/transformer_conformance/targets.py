@@ -64,9 +64,9 @@ def _find(name: str) -> Target:
     if not colon or not attribute.isidentifier():
         place, attribute = name, ""
     path = Path(place)
-    if path.suffix in SUFFIXES and not path.exists():
+    if path.suffix.lower() in SUFFIXES and not path.exists():
         raise InputError(f"{path}: no such file")
-    if path.is_dir() or path.suffix in SUFFIXES:
+    if path.is_dir() or path.suffix.lower() in SUFFIXES:
         return _of_path(name, place, path, attribute)
     beside = (
         Path(*place.split(".")).with_suffix(".py")

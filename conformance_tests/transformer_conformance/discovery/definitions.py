@@ -96,7 +96,9 @@ class Finder:
         files = []
         for parent, folders, names in os.walk(folder):
             folders[:] = sorted(f for f in folders if f[0] != "." and f not in _NOT_THE_PRODUCT)
-            files += [Path(parent, name) for name in sorted(names) if name.endswith(SUFFIXES)]
+            files += [
+                Path(parent, name) for name in sorted(names) if name.lower().endswith(SUFFIXES)
+            ]
             if len(files) > MOST_FILES:
                 raise InputError(f"{folder} holds over {MOST_FILES:,} files of code; name a part")
         found = []

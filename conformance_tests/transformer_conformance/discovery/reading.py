@@ -30,7 +30,7 @@ def as_mask(value: Any) -> Any:
 def read_statements(path: Path) -> list[ast.stmt]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            statements = list(_cells(path) if path.suffix == ".ipynb" else _script(path))
+            statements = list(_cells(path) if path.suffix.lower() == ".ipynb" else _script(path))
     except (SyntaxError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"cannot read {path}: {type(error).__name__}: {error}") from error
     return [ast.fix_missing_locations(_Portable().visit(statement)) for statement in statements]
