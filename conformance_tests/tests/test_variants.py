@@ -1,5 +1,7 @@
 """Each named variant is recognised, by name and alone, in an independent implementation."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -55,6 +57,21 @@ def examine(adapter, component, **options):
     options = {"dtypes": ["float32"], "profile": "quick", **options}
     (report,) = verify(adapter, components=[component], **options).components
     return report
+
+
+def test_an_adapter_may_return_log_probabilities():
+    adapter = zoo.build(**MODERN)
+    build = adapter.components["transformer"]
+
+    def transformer(config):
+        block = build(config)
+        return replace(
+            block, call=lambda source, target: block.call(source, target).log_softmax(-1)
+        )
+
+    adapter.components = {"transformer": transformer}
+    report = examine(adapter, "transformer")
+    assert (report.verdict, report.variants["output_form"]) == ("variant", "log_probabilities")
 
 
 def test_every_variant_is_tried():

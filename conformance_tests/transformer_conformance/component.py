@@ -86,6 +86,8 @@ class Component:
 
     structure: Callable[[Candidate], Choices] | None = None
     """The variants that its signature or its parameters settle, beyond the optional parameters."""
+    evident: Callable[[Trial], Choices] | None = None
+    """The variants that one output shows, whatever its weights."""
     searches: Sequence[Search] = ()
     observe: Callable[[Callable[[Regime], Trial]], Choices] | None = None
     """The variants that show only in its behaviour."""

@@ -7,6 +7,7 @@ from functools import partial
 
 from transformer_conformance.candidate import SAMPLE, Candidate
 from transformer_conformance.component import Search
+from transformer_conformance.draw import DISTINCT
 from transformer_conformance.dtypes import DType
 from transformer_conformance.findings import Uninformative, Violation
 from transformer_conformance.oracle.budget import OUTPUT_UNITS
@@ -65,6 +66,9 @@ def identify(
     runs = (d for d in dtypes if Probes([{}], partial(probe, candidate, choices, d, expected)).seen)
     dtype = next(runs, dtypes[-1])
     make_trial = partial(probe, candidate, choices, dtype, expected)
+    if component.evident:
+        with suppress(Violation, Uninformative):
+            choices |= component.evident(make_trial(DISTINCT))
     free = free_variants(candidate, choices)
     if component.searches and "matmul_precision" in expected:
         choices["matmul_precision"] = expected["matmul_precision"]

@@ -22,6 +22,7 @@ from transformer_conformance.draw import DISTINCT
 from transformer_conformance.dtypes import Array
 from transformer_conformance.findings import Unverifiable
 from transformer_conformance.masks import draw_padding
+from transformer_conformance.oracle.budget import OUTPUT_UNITS
 from transformer_conformance.strategies import draw_config, draw_scale, draw_weights
 from transformer_conformance.trial import Trial
 from transformer_reference.substitution import Reference
@@ -34,6 +35,16 @@ _LENGTH = ("batch", "length")
 def _stacks(candidate: Candidate) -> Choices:
     has = {name.partition(".")[0] for name in candidate.parameter_names} & {"encoder", "decoder"}
     return {"stacks": f"{has.pop()}_only" if len(has) == 1 else "both"}
+
+
+def _output_form(trial: Trial) -> Choices:
+    """Random weights all but never give logits whose exponentials add up to 1 in every row."""
+    if trial.choices.get("stacks") == "encoder_only":
+        return {}
+    case = trial.case()
+    totals = np.logaddexp.reduce(trial.run(case)[case["decoder_input"] != PAD], axis=-1)
+    normalised = np.abs(totals).max() < OUTPUT_UNITS * trial.dtype.roundoff + 1e-4
+    return {"output_form": "log_probabilities"} if normalised else {}
 
 
 def _has(stack: str) -> Need:
@@ -180,6 +191,7 @@ COMPONENTS = [
         invoke=_invoke,
         sight=_sight,
         structure=_stacks,
+        evident=_output_form,
         searches=[
             Search(
                 [*LAYER_VARIANTS, *POSITION_VARIANTS],
