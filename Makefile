@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: verify test report-card
+.PHONY: verify test report-card benchmark gpu-check
 
 verify: .venv/installed
 	$(BIN)/tspec verify
@@ -11,11 +11,26 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy implementations/benchmarks
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
 
 report-card: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python conformance_tests/tests/report_card.py
+
+benchmark: .venv-peers/installed
+	.venv-peers/bin/python -m benchmarks $(ARGS)
+
+# No environment is made: this runs on a machine's own packages, without a network.
+gpu-check:
+	$(PYTHON) implementations/benchmarks/gpu_check.py $(ARGS)
+
+# eole pins another PyTorch, so what it needs is listed apart.
+.venv-peers/installed: pyproject.toml implementations/benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --editable ".[dev]" -r implementations/benchmarks/peers.txt
+	.venv-peers/bin/pip install --quiet --no-deps eole==0.6.4
+	touch $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

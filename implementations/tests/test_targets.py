@@ -22,6 +22,12 @@ def test_the_kernel_for_cuda_conforms_on_the_cpu_too(monkeypatch):
     assert report.verdict == "conforms", str(report)
 
 
+@pytest.mark.parametrize("target", ["bundled.onnx", "bundled.int8"])
+def test_the_traced_model_conforms(target):
+    report = verify(target, expect={"output_form": "log_probabilities"}, profile="quick")
+    assert report.verdict == "conforms", str(report)
+
+
 @pytest.mark.parametrize(
     ("component", "expected"),
     [

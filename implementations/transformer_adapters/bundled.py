@@ -2,22 +2,27 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from transformer_adapters.stepping import stepwise
 from transformer_spec import Adapter, Block, Config, protocols
-from transformer_torch import kernels, model, optimisation, search
-from transformer_torch.cache import LayerCache
-from transformer_torch.loss import projected_loss
+from transformer_torch import kernels, model
+from transformer_torch.batching import Array
+from transformer_torch.decoding import search
+from transformer_torch.decoding.eager import EagerCache, likeliest
+from transformer_torch.loss import CrossEntropy, projected_loss
 from transformer_torch.recipe import Recipe
 from transformer_torch.scoring import Scorer
+from transformer_torch.training import optimisation
 
 Call = Callable[..., Tensor]
 
 adapter = Adapter("torch", dtypes=("float32", "float64", "bfloat16", "float16"))
 
 adapter.component(kernels.softmax)
-adapter.component(model.causal_mask)
+adapter.component(kernels.causal_mask)
 
 
 def _either(mask: Tensor | None, float_mask: Tensor | None) -> Tensor | None:
@@ -93,12 +98,18 @@ def decoder_layer(config: Config) -> Block[Call]:
         float_mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
     ) -> Tensor:
-        cache = LayerCache(layer.cross_attention.project(memory, memory))
+        projected = layer.cross_attention.project(memory, memory)
         memory_mask = None if memory_mask is None else memory_mask[:, None, :]
-        output: Tensor = layer(x, cache, _either(mask, float_mask), memory_mask)
+        output: Tensor = layer(x, projected, _either(mask, float_mask), memory_mask)
         return output
 
     return Block(layer, call)
+
+
+class _Logits(EagerCache):
+    def predict(self, tokens: Array) -> tuple[Array, Array]:
+        logits = self.logits(tokens).double().cpu().numpy()
+        return logits, np.broadcast_to(np.arange(logits.shape[2]), logits.shape)
 
 
 @adapter.component
@@ -108,12 +119,9 @@ def transformer(config: Config) -> Block[protocols.Transformer[Tensor]]:
     def call(source: Tensor, decoder_input: Tensor, /, *, cached: bool = False) -> Tensor:
         if not cached:
             return module.forward(source, decoder_input)
-        # The rows change places at every step, as a beam's do.
-        cache, steps = module.encode(source), []
-        parents = torch.arange(len(source), device=source.device).roll(1)
-        for position, tokens in enumerate(decoder_input.unbind(1), 1):
-            steps.append(module.step(cache, parents, tokens.roll(position)).roll(-position, 0))
-        return torch.stack(steps, 1)
+        cache = _Logits(module, source.cpu().numpy(), decoder_input.shape[1], 0)
+        logits = stepwise(cache, decoder_input.cpu().numpy(), module.config.vocab_size)
+        return torch.from_numpy(logits).to(module.embedding.table)
 
     return Block(module, call, loss=module.loss)
 
@@ -122,7 +130,9 @@ def transformer(config: Config) -> Block[protocols.Transformer[Tensor]]:
 def label_smoothed_loss(logits: Tensor, target: Tensor, smoothing: float) -> Tensor:
     """Training fuses the loss with the output projection, so the logits go in as its table."""
     rows = logits.flatten(0, -2)
-    return projected_loss(torch.eye(len(rows)).to(logits), rows.T, target, smoothing)
+    return projected_loss(
+        torch.eye(len(rows)).to(logits), rows.T, target, smoothing, CrossEntropy()
+    )
 
 
 @adapter.component
@@ -143,7 +153,17 @@ def adam(parameter: Tensor, gradients: Sequence[Tensor], rates: Sequence[float])
 def beam_search(
     model: protocols.Predictor[Tensor], source_lengths: Sequence[int], beam: int, alpha: float
 ) -> list[tuple[list[int], float]]:
-    return search.beam_search(model.step, source_lengths, beam, alpha, model.logits(0, ()).device)
+    settings = search.Search(beam=beam, alpha=alpha)
+    device, width = model.logits(0, ()).device, 1
+
+    def step(kept: Array, parents: Array, tokens: Array) -> tuple[Array, Array]:
+        nonlocal width
+        rows, width = kept[:, None] * width + parents, tokens.shape[1]
+        logits = model.step(*(torch.tensor(x.ravel(), device=device) for x in (rows, tokens)))
+        return likeliest(logits.view(*tokens.shape, -1), settings.candidates)
+
+    limits = [length + search.EXTRA_LENGTH for length in source_lengths]
+    return [best for (best,) in search.beam_search(step, limits, settings)]
 
 
 @adapter.component

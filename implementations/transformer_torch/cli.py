@@ -1,28 +1,40 @@
 """`tspec train`, `tspec translate` and `tspec evaluate`."""
 
+import io
 import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
-from transformer_spec.errors import torch_extra
+from transformer_spec.errors import InputError, torch_extra
 from transformer_spec.report_file import check_report_path
+from transformer_torch.memory import keep_freed_memory
 from transformer_torch.recipe import resolve
-from transformer_torch.text import decode_lines, read_parallel
+from transformer_torch.text import read_pairs, windows
 
 Run = Annotated[Path, Argument(help="A folder written by tspec train.")]
 Beam = Annotated[int, Option(min=1, help="Hypotheses kept at each step; 1 is greedy search.")]
 Device = Annotated[str | None, Option(help="cpu or cuda; by default a GPU if there is one.")]
+Alpha = Annotated[float, Option(help="The length penalty's exponent; more gives longer output.")]
+StopEarly = Annotated[
+    bool | None, Option(help="Stop when a finished translation leads; by default with --int8.")
+]
+BatchSize = Annotated[int | None, Option(min=1, help="The most sentences searched at once.")]
+Int8 = Annotated[
+    bool, Option("--int8", help="Quantise for the CPU: faster, and slightly different.")
+]
 Pair = tuple[Path, Path]
 
 
 def train(
     train: Annotated[Pair, Option(metavar="SRC TGT", help="Training text, plain or .gz.")],
     valid: Annotated[Pair, Option(metavar="SRC TGT", help="Validation text.")],
-    out: Annotated[Path, Option(metavar="RUN", help="A new folder for the run.")],
+    out: Annotated[
+        Path, Option(metavar="RUN", help="The run's folder: a new one, or one to continue.")
+    ],
     preset: Annotated[str, Option(help="tiny, small, base or big.")] = "small",
     max_steps: Annotated[int | None, Option(help="Fit the run to this many updates.")] = None,
     max_minutes: Annotated[float | None, Option(help="Fit the run to this much time.")] = None,
@@ -34,7 +46,7 @@ def train(
 ) -> None:
     """Train a Transformer on parallel text, one sentence a line."""
     with torch_extra():
-        from transformer_torch import hardware, training
+        from transformer_torch.training import start, team
     settings = resolve(
         preset,
         config,
@@ -44,19 +56,40 @@ def train(
         vocab_size=vocab_size,
         seed=seed,
     )
-    hardware.keep_freed_memory()
-    training.train(train, valid, out, *settings, hardware.choose_device(device))
+    keep_freed_memory()
+    with team.joined(device) as members:
+        start.train(train, valid, out, *settings, members)
 
 
-def translate(run: Run, beam: Beam = 4, device: Device = None) -> None:
+def translate(
+    run: Run,
+    beam: Beam = 4,
+    alpha: Alpha = 0.6,
+    n_best: Annotated[
+        int | None, Option(min=1, help="Write JSON lines of this many, with scores.")
+    ] = None,
+    stop_early: StopEarly = None,
+    batch_size: BatchSize = None,
+    int8: Int8 = False,
+    device: Device = None,
+) -> None:
     """Translate standard input, one sentence a line, to standard output."""
     with torch_extra():
-        from transformer_torch import hardware, translator
-    hardware.keep_freed_memory()
-    model = translator.Translator.load(run, device)
-    lines = model.translate(decode_lines(sys.stdin.buffer, "standard input"), beam=beam)
-    sys.stdout.buffer.writelines(f"{line}\n".encode() for line in lines)
-    sys.stdout.flush()
+        from transformer_torch import translator
+    options: dict[str, Any] = {
+        "beam": beam,
+        "alpha": alpha,
+        "stop_early": stop_early,
+        "batch_size": batch_size,
+    }
+    keep_freed_memory()
+    model = translator.Translator.load(run, device, int8=int8)
+    for number, lines in windows(cast(io.BufferedIOBase, sys.stdin.buffer), "standard input"):
+        for found in model.n_best(lines, n_best or 1, first_line=number, **options):
+            records = [option._asdict() for option in found]
+            line = json.dumps(records, ensure_ascii=False) if n_best else found[0].text
+            sys.stdout.buffer.write(f"{line}\n".encode())
+        sys.stdout.flush()
 
 
 def evaluate(
@@ -65,18 +98,53 @@ def evaluate(
     tokenize: Annotated[str, Option(help="13a, intl, char, zh, or none if tokenised.")] = "13a",
     json_file: Annotated[Path | None, Option("--json", help="Also write the scores here.")] = None,
     beam: Beam = 4,
+    alpha: Alpha = 0.6,
+    stop_early: StopEarly = None,
+    batch_size: BatchSize = None,
+    int8: Int8 = False,
     device: Device = None,
 ) -> None:
     """Translate a test set and score it with sacreBLEU's BLEU and chrF."""
     with torch_extra():
-        from transformer_torch import hardware, scoring, translator
+        from transformer_torch import scoring, translator
     check_report_path(json_file, "bleu")
     scorer = scoring.Scorer(tokenize)
-    sources, references = read_parallel(*test)
-    hardware.keep_freed_memory()
-    hypotheses = translator.Translator.load(run, device).translate(sources, beam=beam)
+    sources, references = zip(*read_pairs(*test), strict=True)
+    keep_freed_memory()
+    model = translator.Translator.load(run, device, int8=int8)
+    hypotheses = model.translate(
+        sources, beam=beam, alpha=alpha, stop_early=stop_early, batch_size=batch_size
+    )
     scores = scorer(hypotheses, [references])
     print(f"BLEU {scores.bleu:.2f}  {scores.signature}")
     print(f"chrF {scores.chrf:.2f}  {scores.chrf_signature}")
     if json_file:
         json_file.write_text(json.dumps(asdict(scores), indent=2) + "\n", encoding="utf-8")
+
+
+def attend(
+    run: Run,
+    sentence: Annotated[str, Argument(help="The sentence to translate.")],
+    out: Annotated[Path, Option(metavar="FILE.png", help="The picture: .png, .svg or .pdf.")],
+) -> None:
+    """Translate a sentence, and draw the attention of every layer and head."""
+    with torch_extra():
+        from transformer_torch import drawing, storage, translator
+
+        if (suffix := out.suffix.lower()) not in (".png", ".svg", ".pdf"):
+            raise InputError(f"{out}: name the picture .png, .svg or .pdf")
+        if not out.parent.is_dir():
+            raise InputError(f"{out.parent}: no such folder")
+        translation, kinds = drawing.attention_of(translator.Translator.load(run, "cpu"), sentence)
+        storage.write(out, [drawing.draw(kinds, suffix[1:])])
+    print(translation)
+
+
+def export(
+    run: Run, out: Annotated[Path, Option(metavar="DIR", help="A new folder for the model.")]
+) -> None:
+    """Write a CTranslate2 model, after checking it against this one."""
+    with torch_extra():
+        from transformer_torch import export, run_folder
+    difference = export.export(*run_folder.RunFolder(run).load(), out)
+    print(f"wrote {out}; its log-probabilities are within {difference:.1g} of ours")

@@ -1,8 +1,5 @@
 """Which device and precision to use."""
 
-import ctypes
-import platform
-
 import torch
 
 from transformer_spec.errors import require_device
@@ -20,15 +17,3 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return torch.cpu._is_avx512_bf16_supported()
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each step's tensors to the system, only to fault them in again.
-
-    This changes the whole process, so commands call it and library code does not.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)

@@ -1,10 +1,39 @@
 """Softmax, attention and dropout, each in the form that suits the device."""
 
 import math
+from collections.abc import Callable
+from typing import Literal, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import wrap_torch_function
+
+Mask = Tensor | Literal["causal"] | None
+"""The word stands for `causal_mask` of a sequence on itself, which a GPU need never build."""
+
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Tensor])
+
+
+def _traceable(kernel: _Kernel) -> _Kernel:
+    """Lets `__torch_function__` see it as one operation."""
+    return cast(_Kernel, wrap_torch_function(lambda *arguments: arguments[:1])(kernel))
+
+
+def causal_mask(queries: int, keys: int, device: torch.device | None = None) -> Tensor:
+    """True where a query may attend; the last query is aligned with the last key."""
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+
+
+@_traceable
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    return x.view(*x.shape[:2], heads, -1).transpose(1, 2)
+
+
+@_traceable
+def join_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
 
 
 def softmax(scores: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -15,24 +44,23 @@ def softmax(scores: Tensor, mask: Tensor | None = None) -> Tensor:
     return (scores + bias).softmax(-1) * occupied
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+@_traceable
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
     """Equation 1."""
     # On a CPU, batched products beat the fused kernel at sentence lengths.
-    kernel = fused_attention if query.is_cuda else plain_attention
+    kernel = plain_attention if query.is_cpu else fused_attention
     return kernel(query, key, value, mask)
 
 
-def plain_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
-) -> Tensor:
+def plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
+    if isinstance(mask, str):
+        mask = causal_mask(query.shape[-2], key.shape[-2], query.device)
     return softmax(query / math.sqrt(query.shape[-1]) @ key.mT, mask) @ value
 
 
-def fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
-) -> Tensor:
-    if mask is None:
-        return functional.scaled_dot_product_attention(query, key, value)
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
+    if not isinstance(mask, Tensor):
+        return functional.scaled_dot_product_attention(query, key, value, is_causal=bool(mask))
     bias, occupied = _as_bias(mask, query.dtype)
     return functional.scaled_dot_product_attention(query, key, value, bias) * occupied
 
@@ -49,10 +77,11 @@ def _as_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def dropout(x: Tensor, rate: float) -> Tensor:
     """Zero each element with probability `rate` and scale the rest by 1 / (1 - rate)."""
-    if x.is_cuda:
+    if not x.is_cpu or torch.compiler.is_compiling():
         return functional.dropout(x, rate)
-    # The CPU generator is serial and slow, so each 64-bit draw decides four elements.
-    words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-    draws = words.view(torch.int16)[: x.numel()].view(x.shape)
-    keep = draws >= math.floor(rate * 2**16) - 2**15
-    return x * keep.to(x.dtype).div_(1 - rate)
+    # PyTorch's CPU generator is slow, so it only seeds a faster one, of which each element
+    # takes 16 bits.
+    generator = np.random.SFC64(int(torch.randint(2**62, ())))
+    draws = generator.random_raw((x.numel() + 3) // 4).view(np.uint16)[: x.numel()]
+    keep = torch.from_numpy((draws >= math.floor(rate * 2**16)).view(np.uint8)).view(x.shape)
+    return x * keep.to(x.dtype).mul_(1 / (1 - rate))

@@ -1,52 +1,71 @@
 """The output projection and the label-smoothed loss, a chunk of tokens at a time.
 
-The logits of a batch are by far its largest tensor. Each chunk's gradient is taken while its
-logits are still in the processor's cache, and they are never all held.
+The logits of a batch are by far its largest tensor. Each chunk's gradient is taken as soon as its
+logits exist, and they are never all held.
 """
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from transformer_spec import PAD
 
 
-def projected_loss(states: Tensor, table: Tensor, target: Tensor, smoothing: float) -> Tensor:
+class CrossEntropy(nn.Module):
+    """Each row's smoothed loss and, if asked for, its gradient. A module, so that it compiles."""
+
+    def forward(
+        self, logits: Tensor, gold: Tensor, smoothing: float, train: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        log_p = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+        losses = -(1 - smoothing) * log_p.gather(1, gold) - smoothing * log_p.mean(1, True)
+        if not train:
+            return losses, None
+        d_logits = log_p.exp_().sub_(smoothing / logits.shape[1])
+        d_logits.scatter_add_(1, gold, torch.full_like(losses, smoothing - 1))
+        return losses, d_logits.to(logits.dtype)
+
+
+def projected_loss(
+    states: Tensor, table: Tensor, target: Tensor, smoothing: float, criterion: CrossEntropy
+) -> Tensor:
     """The mean loss, over the real tokens of `target`, of the logits `states @ table.T`."""
+    train = torch.is_grad_enabled()
     loss: Tensor = _ProjectedLoss.apply(  # type: ignore[no-untyped-call]
-        states.flatten(0, -2), table, target.flatten(), smoothing, torch.is_grad_enabled()
+        states.flatten(0, -2),
+        table,
+        target.flatten(),
+        lambda logits, gold: criterion(logits, gold, smoothing, train),
     )
     return loss
 
 
 class _ProjectedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, states: Tensor, table: Tensor, target: Tensor, smoothing: float, train: bool
-    ) -> Tensor:
+    def forward(ctx: Any, states: Tensor, table: Tensor, target: Tensor, criterion: Any) -> Tensor:
         wide = torch.promote_types(states.dtype, torch.float32)
         real = (target != PAD).to(wide)[:, None]
         shares = real / real.sum().clamp(min=1)
         loss = states.new_zeros((), dtype=wide)
-        d_states, d_table = torch.zeros_like(states), torch.zeros_like(table, dtype=wide)
-        chunk = 4096 if states.is_cuda else 512
-        for start in range(0, len(states), chunk):
-            rows = slice(start, start + chunk)
-            gold, share = target[rows, None], shares[rows]
-            log_p = (states[rows] @ table.T).log_softmax(-1, dtype=wide)
-            expected = (1 - smoothing) * log_p.gather(1, gold) + smoothing * log_p.mean(1, True)
-            loss -= (share * expected).sum()
-            if train:
-                d_logits = log_p.exp_().sub_(smoothing / len(table))
-                d_logits.scatter_add_(1, gold, torch.full_like(share, smoothing - 1))
-                d_logits = d_logits.to(states.dtype)
-                d_states[rows] = (d_logits @ table) * share
-                d_table += d_logits.T @ (states[rows] * share).to(states.dtype)
+        d_states, d_table = torch.empty_like(states), torch.zeros_like(table, dtype=wide)
+        device = states.device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            table = table.to(torch.get_autocast_dtype(device))
+        chunks = -(-len(states) // (4096 if states.is_cuda else 1024))
+        for x, gold, share, d_x in zip(
+            *(y.tensor_split(chunks) for y in (states, target[:, None], shares, d_states)),
+            strict=True,
+        ):
+            losses, d_logits = criterion(x @ table.T, gold)
+            loss += (share * losses).sum()
+            if d_logits is not None:
+                d_x.copy_((d_logits @ table) * share)
+                d_table += d_logits.T @ (x * share).to(table.dtype)
         ctx.save_for_backward(d_states, d_table)
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         d_states, d_table = ctx.saved_tensors
-        return d_states * upstream, d_table * upstream, None, None, None
+        return d_states * upstream, d_table * upstream, None, None

@@ -1,6 +1,9 @@
 """The Transformer of section 3. Its `state_dict` has the spec's parameter names and shapes."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -8,13 +11,35 @@ from torch.nn import functional
 
 from transformer_spec import PAD, START, Config
 from transformer_torch import kernels
-from transformer_torch.cache import Cache, KeysValues, LayerCache
-from transformer_torch.loss import projected_loss
+from transformer_torch.kernels import Mask
+from transformer_torch.loss import CrossEntropy, projected_loss
+
+KeysValues = tuple[Tensor, Tensor]
+"""Projected keys and values, each (batch, heads, length, width)."""
 
 
-def causal_mask(queries: int, keys: int, device: torch.device | None = None) -> Tensor:
-    """True where a query may attend; the last query is aligned with the last key."""
-    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+class Memory(NamedTuple):
+    """The encoder's output as each decoder layer projects it, and which of it is not padding."""
+
+    layers: list[KeysValues]
+    mask: Tensor
+
+    def flat(self) -> list[Tensor]:
+        return [*(x for pair in self.layers for x in pair), self.mask]
+
+    @classmethod
+    def of(cls, flat: Sequence[Tensor]) -> "Memory":
+        return cls(list(zip(flat[:-1:2], flat[1::2], strict=True)), flat[-1])
+
+
+class Past(Protocol):
+    """The tokens decoded so far: where the new ones stand, and which keys each may attend to."""
+
+    places: Tensor
+    mask: Tensor
+
+    def extend(self, layer: int, new: KeysValues) -> KeysValues:
+        """Store a layer's new keys and values, and return all that it has."""
 
 
 def glorot(rows: int, columns: int, gain: float = 1.0) -> nn.Parameter:
@@ -52,21 +77,19 @@ class MultiHeadAttention(nn.Module):
         self.w_v = glorot(config.d_model, config.heads * config.d_v, gain=0.5**0.5)
         self.w_o = glorot(config.heads * config.d_v, config.d_model)
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask = None) -> Tensor:
         return self.attend(query, self.project(key, value), mask)
 
     def project(self, key: Tensor, value: Tensor) -> KeysValues:
         return self._split(key @ self.w_k), self._split(value @ self.w_v)
 
-    def attend(self, query: Tensor, projected: KeysValues, mask: Tensor | None) -> Tensor:
-        mask = None if mask is None else mask.unsqueeze(-3)
+    def attend(self, query: Tensor, projected: KeysValues, mask: Mask) -> Tensor:
+        mask = mask.unsqueeze(-3) if isinstance(mask, Tensor) else mask
         heads = kernels.attention(self._split(query @ self.w_q), *projected, mask)
-        return heads.transpose(1, 2).flatten(2) @ self.w_o
+        return kernels.join_heads(heads) @ self.w_o
 
     def _split(self, x: Tensor) -> Tensor:
-        return x.view(*x.shape[:2], self.heads, -1).transpose(1, 2)
+        return kernels.split_heads(x, self.heads)
 
 
 class FeedForward(nn.Module):
@@ -80,7 +103,7 @@ class FeedForward(nn.Module):
         self.b_2 = nn.Parameter(torch.zeros(config.d_model))
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = functional.linear(x, self.w_1.T, self.b_1).relu()
+        hidden = functional.linear(x, self.w_1.T, self.b_1).relu_()
         return functional.linear(hidden, self.w_2.T, self.b_2)
 
 
@@ -112,11 +135,12 @@ class PositionalEncoding(nn.Module):
         table = torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[:, : config.d_model]
         self.register_buffer("table", table.float(), persistent=False)
 
-    def forward(self, x: Tensor, start: int = 0) -> Tensor:
-        end = start + x.shape[1]
-        if end > len(self.table):
-            raise ValueError(f"{end} positions exceed max_length, {len(self.table)}")
-        return x + self.table[start:end]
+    def forward(self, x: Tensor, places: Tensor | None = None) -> Tensor:
+        if places is not None:
+            return x + functional.embedding(places, self.table)
+        if x.shape[1] > len(self.table):
+            raise ValueError(f"{x.shape[1]} positions exceed max_length, {len(self.table)}")
+        return x + self.table[: x.shape[1]]
 
 
 class EncoderLayer(nn.Module):
@@ -146,12 +170,18 @@ class DecoderLayer(nn.Module):
         self.dropout = Dropout(config.dropout)
 
     def forward(
-        self, x: Tensor, cache: LayerCache, mask: Tensor | None, memory_mask: Tensor | None
+        self,
+        x: Tensor,
+        memory: KeysValues,
+        mask: Mask,
+        memory_mask: Mask,
+        extend: Callable[[KeysValues], KeysValues] | None = None,
     ) -> Tensor:
-        """`cache` holds the projected encoder output, and gains the keys and values of `x`."""
-        own = self.self_attention.attend(x, cache.extend(self.self_attention.project(x, x)), mask)
+        """`extend` puts the keys and values of earlier tokens before those of `x`."""
+        seen = self.self_attention.project(x, x)
+        own = self.self_attention.attend(x, extend(seen) if extend else seen, mask)
         x = self.self_attention_norm(x + self.dropout(own))
-        cross = self.cross_attention.attend(x, cache.memory, memory_mask)
+        cross = self.cross_attention.attend(x, memory, memory_mask)
         x = self.cross_attention_norm(x + self.dropout(cross))
         output: Tensor = self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))
         return output
@@ -168,37 +198,33 @@ class Transformer(nn.Module):
         self.dropout = Dropout(config.dropout)
         self.encoder = nn.ModuleList(EncoderLayer(config) for _ in range(config.layers))
         self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
+        self.criterion = CrossEntropy()
 
     def forward(self, source: Tensor, decoder_input: Tensor) -> Tensor:
         return self.logits(self.decode(decoder_input, self.encode(source)))
 
-    def encode(self, source: Tensor) -> Cache:
-        mask = (source != PAD)[:, None, :]
-        x = self.dropout(self.positions(self.embedding(source)))
+    def encode(self, source: Tensor, places: Tensor | None = None) -> Memory:
+        mask = source.ne(PAD).unsqueeze(1)
+        x = self.dropout(self.positions(self.embedding(source), places))
         for layer in self.encoder:
             x = layer(x, mask)
         attentions = (layer.cross_attention for layer in self.decoder)
-        return Cache([attention.project(x, x) for attention in attentions], mask)  # type: ignore[union-attr, operator]
+        return Memory([attention.project(x, x) for attention in attentions], mask)  # type: ignore[union-attr, operator]
 
-    def decode(self, tokens: Tensor, cache: Cache) -> Tensor:
-        """The decoder's output for `tokens`, which follow those already in `cache`."""
-        start, count = cache.length, tokens.shape[1]
-        mask = causal_mask(count, start + count, tokens.device) if count > 1 else None
-        x: Tensor = self.dropout(self.positions(self.embedding(tokens), start))
-        for layer, layer_cache in zip(self.decoder, cache.layers, strict=True):
-            x = layer(x, layer_cache, mask, cache.memory_mask)
+    def decode(self, tokens: Tensor, memory: Memory, past: Past | None = None) -> Tensor:
+        """The decoder's output for a whole target, or for the tokens that follow `past`."""
+        places, mask = (past.places, past.mask) if past else (None, "causal")
+        x: Tensor = self.dropout(self.positions(self.embedding(tokens), places))
+        for index, layer in enumerate(self.decoder):
+            extend = partial(past.extend, index) if past else None
+            x = layer(x, memory.layers[index], mask, memory.mask, extend)
         return x
 
     def logits(self, states: Tensor) -> Tensor:
         return states @ self.embedding.table.T
 
-    def step(self, cache: Cache, parents: Tensor, tokens: Tensor) -> Tensor:
-        """Extend row `parents[i]` of `cache` by `tokens[i]`, and predict what follows."""
-        cache.select(parents)
-        return self.logits(self.decode(tokens[:, None], cache)[:, 0])
-
     def loss(self, source: Tensor, target: Tensor, smoothing: float) -> Tensor:
         """The smoothed loss per real token of `target`, each predicted from those before it."""
         shifted = functional.pad(target[:, :-1], (1, 0), value=START)
         states = self.decode(shifted, self.encode(source))
-        return projected_loss(states, self.embedding.table, target, smoothing)
+        return projected_loss(states, self.embedding.table, target, smoothing, self.criterion)

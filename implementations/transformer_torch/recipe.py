@@ -20,11 +20,13 @@ class Recipe:
     schedule: str = "paper"
     warmup: int = 4000
     peak_rate: float | None = None
+    weight_decay: float = 0.0
     dropout_ramp_epochs: int = 0
     checkpoint_steps: int = 1500
     average: int = 5
     longest: int = 256
     precision: str = "auto"
+    compile: bool = False
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -38,6 +40,10 @@ class Recipe:
             value = getattr(self, name)
             if value is not None and not (type(value) in (int, float) and 0 < value < math.inf):
                 raise InputError(f"{name} must be a positive number, got {value!r}")
+        if not (type(self.weight_decay) in (int, float) and 0 <= self.weight_decay <= 1):
+            raise InputError(f"weight_decay must be from 0 to 1, got {self.weight_decay!r}")
+        if not isinstance(self.compile, bool):
+            raise InputError(f"compile must be true or false, got {self.compile!r}")
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")

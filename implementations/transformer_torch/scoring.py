@@ -21,11 +21,11 @@ class Scores:
 
 
 class Scorer:
-    def __init__(self, tokenize: str = "13a") -> None:
+    def __init__(self, tokenize: str = "13a", *, quiet: bool = False) -> None:
         if tokenize not in TOKENISERS:
             raise InputError(f"no tokeniser {tokenize!r}; choose from {', '.join(TOKENISERS)}")
         # With "none" the user has said that the text is tokenised, so sacreBLEU need not warn.
-        self._bleu, self._chrf = BLEU(tokenize=tokenize, force=tokenize == "none"), CHRF()
+        self._bleu, self._chrf = BLEU(tokenize=tokenize, force=quiet or tokenize == "none"), CHRF()
 
     def __call__(self, hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
         """`references` holds one or more whole reference translations."""

@@ -1,58 +1,146 @@
 """Translating text with a trained model."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from transformer_spec import InputError
 from transformer_spec.config import require_count
-from transformer_torch.batching import group, pad
+from transformer_torch.batching import Array, group, pad
+from transformer_torch.decoding.cache import Cache
+from transformer_torch.decoding.eager import EagerCache
+from transformer_torch.decoding.runtime import Runtime, RuntimeCache
+from transformer_torch.decoding.search import EXTRA_LENGTH, Hypothesis, Search, beam_search
 from transformer_torch.hardware import choose_device
 from transformer_torch.model import Transformer
 from transformer_torch.run_folder import RunFolder
-from transformer_torch.search import EXTRA_LENGTH, beam_search
+from transformer_torch.splitting import split
+from transformer_torch.text import LONGEST_LINE, too_long
 from transformer_torch.vocabulary import Vocabulary
 
-_ALPHA = 0.6
-_BATCH_TOKENS = 4096
-"""Source tokens times beams in one batch."""
+_WINDOW_LINES = 4096
+_BATCH_ROWS = {"cpu": 128, "cuda": 2048}
+"""Sentences times beams in a batch, by default."""
+_ROW_TOKENS = 128
+"""A batch of longer sentences is made smaller, so that its cache is no larger."""
+
+
+class Translation(NamedTuple):
+    text: str
+    score: float
+    """The log-probability over the length penalty; summed over a long line's pieces."""
 
 
 class Translator:
-    def __init__(self, model: Transformer, vocabulary: Vocabulary) -> None:
-        self.model, self.vocabulary = model.eval(), vocabulary
+    def __init__(
+        self, model: Transformer, vocabulary: Vocabulary, longest: int, *, int8: bool = False
+    ) -> None:
+        self.model, self.vocabulary, self._int8 = model.eval(), vocabulary, int8
+        config, self._device = model.config, model.embedding.table.device.type
+        # A piece's translation needs positions too, and must hold a token beside END.
+        self._longest = max(
+            2, min(longest, max(config.max_length - EXTRA_LENGTH, config.max_length // 2))
+        )
+        self._traced = self._device == "cpu" and config.d_k == config.d_v
+        self._runtimes: dict[int, Runtime] = {}
+        if int8 and not self._traced:
+            raise InputError("int8 needs the CPU, and a model whose d_k equals its d_v")
 
     @classmethod
-    def load(cls, run: str | PathLike[str], device: str | None = None) -> "Translator":
-        """Open a run folder, on a GPU if there is one."""
-        model, vocabulary = RunFolder(Path(run)).load()
-        return cls(model.to(choose_device(device)), vocabulary)
+    def load(
+        cls, run: str | PathLike[str], device: str | None = None, *, int8: bool = False
+    ) -> "Translator":
+        """Open a run folder, on a GPU if there is one. `int8` quantises it, for the CPU."""
+        folder, place = RunFolder(Path(run)), choose_device(device or ("cpu" if int8 else None))
+        model, vocabulary = folder.load()
+        return cls(model.to(place), vocabulary, folder.settings().longest, int8=int8)
 
-    @torch.inference_mode()
-    def translate(self, lines: Iterable[str], *, beam: int = 4) -> list[str]:
-        """One translation for each line, in order. An empty line gives an empty one."""
+    def takes_whole(self, line: str) -> bool:
+        return 1 < len(self.vocabulary.encode([line])[0]) <= self._longest
+
+    def translate(self, lines: Iterable[str], **options: Any) -> list[str]:
+        """One translation for each line, in order. It takes the options of `n_best`."""
+        return [best.text for (best,) in self.n_best(lines, 1, **options)]
+
+    def n_best(
+        self,
+        lines: Iterable[str],
+        n: int,
+        *,
+        beam: int = 4,
+        alpha: float = 0.6,
+        stop_early: bool | None = None,
+        batch_size: int | None = None,
+        first_line: int = 1,
+    ) -> Iterator[list[Translation]]:
+        """Up to `n` translations of each line, the best first. It reads a few thousand ahead."""
         if isinstance(lines, str):
             raise TypeError("translate takes a list of sentences; for one, pass [sentence]")
-        require_count("beam", beam)
-        sources = self.vocabulary.encode(list(lines))
-        lengths = [len(ids) for ids in sources]
-        longest = self.model.config.max_length - EXTRA_LENGTH
-        for number, length in enumerate(lengths, 1):
-            if length > longest:
-                raise InputError(
-                    f"line {number} has {length:,} tokens and this model takes at most "
-                    f"{longest:,}; split it into sentences"
-                )
-        order = sorted((i for i, n in enumerate(lengths) if n > 1), key=lengths.__getitem__)
-        device = self.model.embedding.table.device
-        translations = [""] * len(sources)
-        for batch in group(order, lengths, _BATCH_TOKENS // beam):
-            cache = self.model.encode(pad([sources[i] for i in batch]).to(device))
-            step = partial(self.model.step, cache)
-            found = beam_search(step, [lengths[i] for i in batch], beam, _ALPHA, device)
-            for index, (ids, _) in zip(batch, found, strict=True):
-                translations[index] = self.vocabulary.decode(ids)
-        return translations
+        early = self._int8 if stop_early is None else stop_early
+        search = Search(beam=beam, alpha=alpha, n_best=n, stop_early=early)
+        size = max(1, _BATCH_ROWS[self._device] // beam) if batch_size is None else batch_size
+        require_count("batch_size", size)
+        return self._windows(iter(lines), first_line, search, size)
+
+    def _windows(
+        self, lines: Iterator[str], number: int, search: Search, size: int
+    ) -> Iterator[list[Translation]]:
+        while window := list(itertools.islice(lines, _WINDOW_LINES)):
+            for place, line in enumerate(window, number):
+                if len(line) > LONGEST_LINE:
+                    raise too_long(place)
+            encoded = self.vocabulary.encode(window)
+            pieces = [split(ids, self._longest, self.vocabulary) for ids in encoded]
+            found = iter(self.search([piece for line in pieces for piece in line], search, size))
+            for line_pieces in pieces:
+                yield self._joined([next(found) for _ in line_pieces])
+            number += len(window)
+
+    def _joined(self, pieces: Sequence[list[Hypothesis]]) -> list[Translation]:
+        best, n = [Hypothesis([], 0.0)], max(map(len, pieces), default=1)
+        for options in pieces:
+            longer = (
+                Hypothesis(a.tokens + b.tokens, a.score + b.score) for a in best for b in options
+            )
+            best = sorted(longer, key=lambda hypothesis: -hypothesis.score)[:n]
+        return [Translation(self.vocabulary.decode(tokens), score) for tokens, score in best]
+
+    def search(self, sources: list[list[int]], search: Search, size: int) -> list[list[Hypothesis]]:
+        """Sentences of like length share a batch, and each core takes whole batches."""
+        ids = np.fromiter(itertools.chain.from_iterable(sources), np.int64)
+        lengths = np.array([len(source) for source in sources], np.int64)
+        starts, order = lengths.cumsum() - lengths, lengths.argsort(kind="stable")
+        limits = np.minimum(lengths + EXTRA_LENGTH, self.model.config.max_length)
+        groups = group(limits[order], size * _ROW_TOKENS, size)
+        batches = [order[rows][::-1] for rows in groups][::-1]
+        cores = torch.get_num_threads()
+        workers = cores if self._traced and len(batches) >= cores else 1
+        start = self._engine(cores // workers)
+
+        def run(batch: Array) -> list[list[Hypothesis]]:
+            source, limit = pad(ids, starts[batch], lengths[batch]), limits[batch].tolist()
+            cache = start(source, max(limit), search.candidates)
+            return beam_search(cache.step, limit, search)
+
+        results: list[list[Hypothesis]] = [[] for _ in sources]
+        with ThreadPoolExecutor(workers) as pool:
+            for batch, found in zip(
+                batches, (pool.map if workers > 1 else map)(run, batches), strict=True
+            ):
+                for index, hypotheses in zip(batch, found, strict=True):
+                    results[index] = hypotheses
+        return results
+
+    def _engine(self, threads: int) -> Callable[[Array, int, int], Cache]:
+        if not self._traced:
+            return partial(EagerCache, self.model)
+        if threads not in self._runtimes:
+            self._runtimes[threads] = Runtime(self.model, int8=self._int8, threads=threads)
+        return partial(RuntimeCache, self._runtimes[threads])

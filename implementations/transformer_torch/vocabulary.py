@@ -49,6 +49,10 @@ class Vocabulary:
         ids: list[list[int]] = self._processor.Encode(list(map(_normalise, lines)), add_eos=True)
         return ids
 
+    def pieces(self, ids: Iterable[int]) -> list[str]:
+        """Their text, with ▁ where a word starts."""
+        return [str(self._processor.IdToPiece(token)) for token in ids]
+
     def decode(self, ids: list[int]) -> str:
         return str(self._processor.Decode(ids))
 

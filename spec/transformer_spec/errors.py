@@ -3,7 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_TORCH_EXTRA = {"torch", "sentencepiece", "sacrebleu"}
+_EXTRAS = {
+    **dict.fromkeys(("torch", "filelock", "sacrebleu", "sentencepiece", "tensorboard"), "torch"),
+    **dict.fromkeys(("matplotlib", "matplotlib_fontja", "onnx", "onnxruntime"), "torch"),
+    "ctranslate2": "export",
+}
 
 
 class InputError(ValueError):
@@ -19,13 +23,13 @@ def require_device(name: str, gpus: int) -> None:
 
 @contextmanager
 def torch_extra() -> Iterator[None]:
-    """Turn a failed import of a package of the `[torch]` extra into advice."""
+    """Turn a failed import of a package of an extra into advice."""
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in _TORCH_EXTRA:
+        if not (extra := _EXTRAS.get(error.name or "")):
             raise
         raise InputError(
-            f"this needs {error.name}, which comes with the [torch] extra: "
-            'run pip install ".[torch]" in a clone of transformer-spec'
+            f"this needs {error.name}, which comes with the [{extra}] extra: "
+            f'run pip install ".[{extra}]" in a clone of transformer-spec'
         ) from error

@@ -1,80 +1,114 @@
 """Batched beam search (section 6.1)."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from transformer_spec import END, START
+from transformer_spec import END, START, InputError
+from transformer_spec.config import require_count
+from transformer_torch.batching import Array
 
-Step = Callable[[Tensor, Tensor], Tensor]
-"""(parents, tokens) -> logits: extend row `parents[i]` of the last call by `tokens[i]`."""
+Step = Callable[[Array, Array, Array], tuple[Array, Array]]
+"""(kept, parents, tokens) -> the log-probabilities and ids of each hypothesis' likeliest tokens.
+
+Hypothesis (i, j) is hypothesis (kept[i], parents[i, j]) of the last call, extended by tokens[i, j].
+Each gets `Search.candidates` tokens, the likeliest first and the lower id first among equals.
+"""
 
 EXTRA_LENGTH = 50
+WIDEST_BEAM = 256
 
 
-def beam_search(
-    step: Step,
-    source_lengths: Sequence[int],
-    beam: int,
-    alpha: float,
-    device: torch.device,
-) -> list[tuple[list[int], float]]:
-    """Each sentence's best tokens, without START or END, and their penalised score.
+class Hypothesis(NamedTuple):
+    tokens: list[int]
+    """Without START or END."""
+    score: float
 
-    A sentence leaves the batch once no live hypothesis can beat its best finished one.
-    A beam of 1 is greedy search.
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    beam: int = 4
+    """With 1, the search is greedy."""
+    alpha: float = 0.6
+    n_best: int = 1
+    stop_early: bool = False
+    """Stop once no live hypothesis could win by ending now, although a longer one still might."""
+
+    def __post_init__(self) -> None:
+        require_count("beam", self.beam)
+        require_count("n_best", self.n_best)
+        if self.beam > WIDEST_BEAM:
+            raise InputError(f"beam must be at most {WIDEST_BEAM}, got {self.beam}")
+        if self.n_best > self.beam:
+            raise InputError(f"the {self.n_best} best need as wide a beam, got {self.beam}")
+        if not 0 <= self.alpha <= 10:
+            raise InputError(f"alpha must be from 0 to 10, got {self.alpha}")
+
+    @property
+    def candidates(self) -> int:
+        return 2 * self.beam if self.beam > 1 else 1
+
+
+def beam_search(step: Step, limits: Sequence[int], search: Search) -> list[list[Hypothesis]]:
+    """Each sentence's best hypotheses of at most its limit in tokens, the best first.
+
+    A sentence leaves the batch once no live hypothesis can enter its list.
     """
-    results: dict[int, tuple[list[int], float]] = {}
-    sentences = parents = torch.arange(len(source_lengths), device=device)
-    limits = torch.tensor(source_lengths, device=device) + EXTRA_LENGTH
-    best = torch.full(sentences.shape, -math.inf, device=device)
-    totals = torch.zeros(len(sentences), 1, device=device)
-    prefixes = torch.full((len(sentences), 1, 1), START, device=device)
+    beam, alpha, n_best = search.beam, search.alpha, search.n_best
+    results: list[list[Hypothesis]] = [[] for _ in limits]
+    sentences = kept = np.arange(len(limits))
+    limit = np.array(limits)
+    to_beat = np.full(len(limits), -np.inf)
+    totals: Array = np.zeros((len(limits), 1))
+    parents = np.zeros((len(limits), 1), np.int64)
+    prefixes = np.full((len(limits), 1, 1), START)
     while len(sentences):
-        length, width = prefixes.shape[2], prefixes.shape[1]
-        log_p = step(parents, prefixes[:, :, -1].flatten()).log_softmax(-1, dtype=torch.float32)
-        vocabulary = log_p.shape[1]
-        candidates = (totals.view(-1, 1) + log_p).view(len(sentences), -1)
-        totals, chosen = _top(candidates, 2 * beam if beam > 1 else 1)
-        origins, tokens = chosen // vocabulary, chosen % vocabulary
+        length, rows = prefixes.shape[2], np.arange(len(sentences))[:, None]
+        log_p, ids = step(kept, parents, prefixes[:, :, -1])
+        totals = (totals[:, :, None] + log_p).reshape(len(rows), -1)
+        chosen = (-totals).argsort(kind="stable")[:, : search.candidates]
+        totals, parents = totals[rows, chosen], chosen // ids.shape[2]
+        tokens = ids.reshape(len(rows), -1)[rows, chosen]
 
         ended = tokens == END
-        score, place = torch.where(ended, totals, -math.inf).max(1)
-        score = score / _penalty(length, alpha)
-        for row in (score > best).nonzero()[:, 0].tolist():
-            finished = prefixes[row, origins[row, place[row]], 1:]
-            results[int(sentences[row])] = finished.tolist(), float(score[row])
-        best = torch.maximum(best, score)
+        scores = totals / _penalty(length, alpha)
+        for row, place in zip(*(ended & (scores > to_beat[:, None])).nonzero(), strict=True):
+            found = results[sentences[row]]
+            finished = prefixes[row, parents[row, place], 1:].tolist()
+            found.append(Hypothesis(finished, float(scores[row, place])))
+            found[:] = sorted(found, key=lambda hypothesis: -hypothesis.score)[:n_best]
+            to_beat[row] = found[-1].score if len(found) == n_best else -np.inf
 
-        totals, live = _top(totals.masked_fill(ended, -math.inf), beam)
-        origins, tokens = origins.gather(1, live), tokens.gather(1, live)
-        rows = torch.arange(len(sentences), device=device)[:, None]
-        prefixes = torch.cat([prefixes[rows, origins], tokens[:, :, None]], 2)
+        totals[ended] = -np.inf
+        live = rows, ended.argsort(kind="stable")[:, :beam]
+        totals, parents = totals[live], parents[live]
+        prefixes = np.concatenate([prefixes[rows, parents], tokens[live][:, :, None]], 2)
 
-        done = (limits <= length) | (totals[:, 0] / _penalty(limits, alpha) <= best)
-        for row in (done & best.isinf()).nonzero()[:, 0].tolist():
-            unfinished = float(totals[row, 0]) / _penalty(length, alpha)
-            results[int(sentences[row])] = prefixes[row, 0, 1:].tolist(), unfinished
-        going = (~done).nonzero()[:, 0]
-        parents = (rows * width + origins)[going].flatten()
-        sentences, limits, best = sentences[going], limits[going], best[going]
-        totals, prefixes = totals[going], prefixes[going]
-    return [results[sentence] for sentence in range(len(source_lengths))]
+        hope = totals[:, 0] / _penalty(length + 1 if search.stop_early else limit, alpha)
+        done = (limit <= length) | (hope <= to_beat)
+        kept = _close_ranks(done)
+        if len(kept) < len(done):
+            for row in done.nonzero()[0]:
+                if not results[sentences[row]]:
+                    cut = zip(prefixes[row, :n_best, 1:], totals[row, :n_best], strict=True)
+                    results[sentences[row]] = [
+                        Hypothesis(ids.tolist(), float(total / _penalty(length, alpha)))
+                        for ids, total in cut
+                    ]
+            state = sentences, limit, to_beat, totals, parents, prefixes
+            sentences, limit, to_beat, totals, parents, prefixes = (x[kept] for x in state)
+    return results
 
 
-def _penalty(length: int | Tensor, alpha: float) -> Any:
+def _penalty(length: int | Array, alpha: float) -> Any:
     return ((5 + length) / 6) ** alpha
 
 
-def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The `count` highest of each row, the lower index first among equals."""
-    values, indices = scores.topk(min(count + 1, scores.shape[1]))
-    # `topk` orders ties arbitrarily. They are rare, so only those rows pay for a stable sort.
-    tied = ((values[:, 1:] == values[:, :-1]) & values[:, 1:].isfinite()).any(1)
-    if tied.any():
-        order = scores[tied].argsort(dim=1, descending=True, stable=True)
-        indices[tied] = order[:, : indices.shape[1]]
-    return values[:, :count], indices[:, :count]
+def _close_ranks(done: Array) -> Array:
+    """The rows that go on. The last ones fill the gaps, so that the others stay where they are."""
+    going = (~done).nonzero()[0]
+    kept = np.arange(len(going))
+    kept[done[: len(going)]] = going[going >= len(going)]
+    return kept

@@ -10,8 +10,10 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemaining
 class Display:
     """A bar at a terminal, with messages above it; elsewhere the messages alone."""
 
-    def __init__(self) -> None:
-        console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def __init__(self, *, quiet: bool) -> None:
+        console = Console(
+            stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
         self._bar = Progress(
             BarColumn(),
             TaskProgressColumn(),

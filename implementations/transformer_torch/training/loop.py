@@ -1,174 +1,219 @@
-"""From parallel text to a run folder."""
+"""The training loop."""
 
-import itertools
 import math
+import signal
 import time
 from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
+from contextlib import contextmanager
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
-from transformer_spec import Config, InputError
-from transformer_torch.batching import Batch, Corpus
-from transformer_torch.hardware import has_fast_bfloat16
+from transformer_spec import InputError
+from transformer_torch import storage
 from transformer_torch.model import Dropout, Transformer
-from transformer_torch.optimisation import average, learning_rate, make_optimiser, update
-from transformer_torch.progress import Display
-from transformer_torch.recipe import Recipe
 from transformer_torch.run_folder import RunFolder
-from transformer_torch.text import read_parallel
-from transformer_torch.vocabulary import Vocabulary
+from transformer_torch.training import state
+from transformer_torch.training.corpus import Batch, Corpus, Files
+from transformer_torch.training.display import Display
+from transformer_torch.training.gradients import Gradients
+from transformer_torch.training.monitor import Monitor
+from transformer_torch.training.optimisation import average, learning_rate, make_optimiser, update
+from transformer_torch.training.team import Team
 
-_LOG_STEPS = 20
+_LOG_STEPS, _FIRST_LOGS = 20, (1, 2, 4, 8, 16)
 _CHECKPOINT_SHARE = 0.05
-"""However short the budget, a checkpoint is written each time this much of it has passed."""
-
-
-def train(
-    train_files: tuple[Path, Path],
-    valid_files: tuple[Path, Path],
-    out: Path,
-    config: Config,
-    recipe: Recipe,
-    device: torch.device,
-) -> None:
-    """Nothing is written until all the input has been read and found usable."""
-    started, display, run = time.monotonic(), Display(), RunFolder(out)
-    run.require_vacant()
-    texts = read_parallel(*train_files), read_parallel(*valid_files)
-    vocabulary = Vocabulary.learn(itertools.chain(*texts[0]), config.vocab_size)
-    if len(vocabulary) < config.vocab_size:
-        display.say(f"the text yields {len(vocabulary):,} pieces, not {config.vocab_size:,}")
-    config = replace(config, vocab_size=len(vocabulary))
-
-    longest = min(recipe.longest, config.max_length)
-    corpora = []
-    for files, (sources, targets) in zip((train_files, valid_files), texts, strict=True):
-        corpus = Corpus(vocabulary.encode(sources), vocabulary.encode(targets), longest)
-        summary = (
-            f"{files[0]}, {files[1]}: {len(corpus.pairs):,} usable pairs; left out "
-            f"{corpus.empty:,} with an empty side and {corpus.too_long:,} over {longest} tokens"
-        )
-        if not corpus.pairs:
-            raise InputError(summary)
-        display.say(summary)
-        corpora.append(corpus)
-
-    torch.manual_seed(recipe.seed)
-    model = Transformer(config).to(device)
-    run.create(config, recipe, vocabulary)
-    trainer = Trainer(model, recipe, corpora[1], run, display)
-    with display.showing_bar():
-        trainer.fit(corpora[0], started)
-    trainer.average_checkpoints()
+"""A checkpoint is due each time this much of the budget has passed, and 20 updates."""
+_SAVE_MINUTES = 10
+"""The most work that a crash can lose."""
 
 
 class Trainer:
     """`model.safetensors` always holds the weights with the lowest validation loss so far."""
 
     def __init__(
-        self, model: Transformer, recipe: Recipe, valid: Corpus, run: RunFolder, display: Display
+        self, run: RunFolder, valid_files: Files, team: Team, display: Display, started: float
     ) -> None:
-        self.model, self.recipe, self.run, self.display = model, recipe, run, display
-        self.device = model.embedding.table.device
-        self.mixed = recipe.precision == "bfloat16" or (
-            recipe.precision == "auto" and has_fast_bfloat16(self.device)
+        settings = run.settings()
+        self.run, self.team, self.display, self.recipe = run, team, display, settings.recipe
+        self.corpus, self.valid = (
+            Corpus(run.corpus / name, settings.longest) for name in ("train", "valid")
         )
-        self.valid = list(valid.batches(recipe.batch_tokens, np.random.default_rng(0)))
-        self.best_loss, self.best_origin = math.inf, ""
+        torch.manual_seed(self.recipe.seed)
+        self.model = Transformer(settings.model).to(team.device)
+        self.optimiser = make_optimiser(self.model.parameters(), self.recipe.weight_decay)
+        self.progress = state.restore(run, self.model, self.optimiser, display.say)
+        self.gradients = Gradients(self.model, self.recipe, team, display.say)
+        self.monitor = Monitor(run, valid_files, str(team.device), display)
+        self._epoch = started - 60 * self.progress.minutes
+        """When the run would have started, had it never stopped."""
 
-    def fit(self, corpus: Corpus, started: float) -> None:
-        model, recipe = self.model, self.recipe
+    def fit(self) -> None:
+        progress = self.progress
+        if progress.finished and self._spent(progress.step, progress.minutes) >= 1:
+            self.display.say(
+                f"{self.run.path} finished at step {progress.step:,}; "
+                "a larger --max-steps or --max-minutes extends it"
+            )
+            return
+        self.team.largest(0)  # Every member has read the folder before it changes.
         self.display.say(
-            f"training {sum(p.numel() for p in model.parameters()):,} parameters "
-            f"on {self.device} in {'bfloat16' if self.mixed else 'float32'}"
+            f"training {sum(p.numel() for p in self.model.parameters()):,} parameters "
+            f"on {self.team.device} in {'bfloat16' if self.gradients.mixed else 'float32'}"
+            + f", {self.team.size} processes" * (self.team.size > 1)
+            + f", from step {progress.step:,}" * (progress.step > 0)
         )
-        optimiser = make_optimiser(model.parameters())
-        recent: list[tuple[Tensor, int]] = []
-        tokens, seconds, spent, saved_at = 0, 0.0, 0.0, 0.0
-        clock = time.monotonic()
-        for step, batch in enumerate(self._batches(corpus), 1):
-            loss = self._loss(batch, model.config.smoothing)
-            loss.backward()  # type: ignore[no-untyped-call]
-            rate = learning_rate(recipe, model.config.d_model, step, spent)
-            update(optimiser, rate)
-            recent.append((loss.detach(), batch.target_tokens))
-            tokens += batch.target_tokens
+        progress.finished = False
+        if not self.team.leads:
+            self._train()
+            return
+        with self.monitor.recording(progress):
+            self.run.states.rewind(progress.step)
+            self.run.checkpoints.rewind(progress.step)
+            if 0 < progress.step == progress.checkpoint_step:
+                self._checkpoint()
+            self._train()
+            if progress.checkpoint_step < progress.step:  # The budget was cut since it stopped.
+                self._checkpoint()
+            self._average_checkpoints()
+            progress.finished = True
+            self._save()
 
-            minutes = (time.monotonic() - started) / 60
-            spent = max(
-                step / (recipe.max_steps or math.inf), minutes / (recipe.max_minutes or math.inf)
-            )
-            save = (
-                spent >= min(1, saved_at + _CHECKPOINT_SHARE) or step % recipe.checkpoint_steps == 0
-            )
-            if not save and step % _LOG_STEPS:
-                continue
-            mean = _mean_per_token(recent)
-            if not math.isfinite(mean):
-                raise InputError(f"the loss is {mean} by step {step}; lower peak_rate")
-            seconds += time.monotonic() - clock
-            self.run.log(
-                step=step, loss=mean, rate=rate, target_tokens=tokens, train_seconds=seconds
-            )
-            status = f"step {step:,}  loss {mean:.3f}  {tokens / seconds:,.0f} tokens/s"
-            self.display.advance(spent, status)
-            if save:
-                self._checkpoint(step, f"{min(spent, 1):4.0%}  {status}")
-                saved_at = spent
-            if spent >= 1:
-                return
-            recent, clock = [], time.monotonic()
+    def _train(self) -> None:
+        progress, recipe, team = self.progress, self.recipe, self.team
+        if team.device.type == "cuda":
+            self.gradients.piece_tokens = progress.piece_tokens or self.gradients.piece_tokens
+            self.gradients.within_memory(self.corpus.worst(recipe.batch_tokens // team.size), 1)
+        batches, recent = self._batches(), list[tuple[Tensor, int]]()
+        clock, saved_at = time.monotonic(), progress.minutes
+        with _deferred_signals() as received:
+            while (spent := self._spent(progress.step, progress.minutes)) < 1:
+                batch = next(batches)
+                progress.step += 1
+                seeds = np.random.SeedSequence([recipe.seed, progress.step, team.rank])
+                torch.manual_seed(int(seeds.generate_state(1)[0]))
+                recent.append((self.gradients.compute(batch), batch.target_tokens))
+                rate = learning_rate(recipe, self.model.config.d_model, progress.step, spent)
+                update(self.optimiser, rate)
+                progress.target_tokens += batch.target_tokens
 
-    def average_checkpoints(self) -> None:
-        """Section 6.1, with the validation loss deciding how many of the last to average."""
-        paths = self.run.checkpoints()
-        for count in range(2, len(paths) + 1):
-            self.model.load_state_dict(average(map(load_file, paths[-count:])))
-            loss = self._validate(f"the mean of the last {count} checkpoints")
-            self.run.log(averaged=count, valid_loss=loss)
-        self.display.say(
-            f"{self.run.path} holds {self.best_origin}, with validation loss {self.best_loss:.3f}"
+                minutes = (time.monotonic() - self._epoch) / 60
+                progress.minutes, stop = team.largest(minutes, max(received, default=0))
+                checkpoint = self._checkpoint_is_due()
+                save = checkpoint or stop or progress.minutes > saved_at + _SAVE_MINUTES
+                if not save and progress.step % _LOG_STEPS and progress.step not in _FIRST_LOGS:
+                    continue
+                self._report(recent, rate, clock)
+                if checkpoint:
+                    progress.checkpoint_step = progress.step
+                    progress.checkpoint_minutes = progress.minutes
+                if save and team.leads:
+                    self._save()
+                    saved_at = progress.minutes
+                if checkpoint and team.leads:
+                    self._checkpoint()
+                if stop:
+                    team.largest(0)
+                    self.display.say(f"saved at step {progress.step:,}; the same command continues")
+                    raise SystemExit(128 + int(stop))
+                recent, clock = [], time.monotonic()
+
+    def _spent(self, step: int, minutes: float) -> float:
+        recipe = self.recipe
+        return max(
+            step / (recipe.max_steps or math.inf), minutes / (recipe.max_minutes or math.inf)
         )
 
-    def _batches(self, corpus: Corpus) -> Iterator[Batch]:
-        rng = np.random.default_rng(self.recipe.seed)
-        ramp = self.recipe.dropout_ramp_epochs
-        for epoch in itertools.count():
+    def _checkpoint_is_due(self) -> bool:
+        progress = self.progress
+        last = self._spent(progress.checkpoint_step, progress.checkpoint_minutes)
+        spent = self._spent(progress.step, progress.minutes)
+        apart = progress.step - progress.checkpoint_step >= _LOG_STEPS
+        due = spent >= 1 or (apart and spent >= last + _CHECKPOINT_SHARE)
+        return due or progress.step % self.recipe.checkpoint_steps == 0
+
+    def _batches(self) -> Iterator[Batch]:
+        progress, ramp = self.progress, self.recipe.dropout_ramp_epochs
+        while True:
             # Text seen only a few times cannot be overfitted yet, and dropout just slows learning.
             for module in self.model.modules():
                 if isinstance(module, Dropout) and ramp:
-                    module.rate = self.model.config.dropout * min(1, epoch / ramp)
-            yield from corpus.batches(self.recipe.batch_tokens, rng)
+                    module.rate = self.model.config.dropout * min(1, progress.epoch / ramp)
+            rng = np.random.default_rng([self.recipe.seed, progress.epoch])
+            plan = self.corpus.plan(self.recipe.batch_tokens, rng)
+            for pairs in plan[progress.batches_of_epoch :]:
+                progress.batches_of_epoch += 1
+                yield self.corpus.batch(pairs)
+            progress.epoch, progress.batches_of_epoch = progress.epoch + 1, 0
 
-    def _loss(self, batch: Batch, smoothing: float) -> Tensor:
-        source, target = batch.source.to(self.device), batch.target.to(self.device)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
-            return self.model.loss(source, target, smoothing)
+    def _report(self, recent: list[tuple[Tensor, int]], rate: float, since: float) -> None:
+        """The one place where the host waits for the device."""
+        progress = self.progress
+        loss = float(sum(mean * count for mean, count in recent)) / sum(n for _, n in recent)
+        if not math.isfinite(loss):
+            raise InputError(f"the loss is {loss} by step {progress.step}; lower peak_rate")
+        progress.train_seconds += time.monotonic() - since
+        if self.team.leads:
+            self.monitor.trained(loss, rate, self._spent(progress.step, progress.minutes))
 
-    def _checkpoint(self, step: int, status: str) -> None:
-        loss = self._validate(f"step {step:,}")
-        self.run.save_checkpoint(step, self.model.state_dict(), keep=self.recipe.average)
-        self.run.log(valid_step=step, valid_loss=loss)
-        self.display.say(f"{status}  validation loss {loss:.3f}")
+    def _save(self) -> None:
+        self.progress.piece_tokens = self.gradients.piece_tokens
+        state.save(self.run, self.model, self.optimiser, self.progress)
+
+    def _checkpoint(self) -> None:
+        """It follows the saving of the state, so a run that resumes there repeats it."""
+        step = self.progress.step
+        loss = self._validate(self.model, f"step {step:,}")
+        self.run.checkpoints.save(step, self.model.state_dict(), keep=self.recipe.average)
+        self.monitor.validated(loss)
+
+    def _average_checkpoints(self) -> None:
+        """Section 6.1, with the validation loss deciding how many of the last to average."""
+        paths = []
+        for path in self.run.checkpoints.paths():
+            try:
+                storage.load_tensors(path)
+                paths.append(path)
+            except InputError as error:
+                self.display.say(str(error))
+        model = Transformer(self.model.config).to(self.team.device)
+        for count in range(2, len(paths) + 1):
+            model.load_state_dict(average(storage.load_tensors(p)[0] for p in paths[-count:]))
+            loss = self._validate(model, f"the mean of the last {count} checkpoints")
+            self.monitor.log(averaged=count, valid_loss=loss)
+        self.monitor.finished()
 
     @torch.no_grad()
-    def _validate(self, origin: str) -> float:
+    def _validate(self, model: Transformer, origin: str) -> float:
         """The unsmoothed loss per token; the best weights so far are saved."""
-        self.model.eval()
-        loss = _mean_per_token([(self._loss(b, 0.0), b.target_tokens) for b in self.valid])
-        self.model.train()
+        model.eval()
+        total, tokens = torch.zeros((), device=self.team.device), 0
+        for pairs in self.valid.plan(self.recipe.batch_tokens, np.random.default_rng(0)):
+            batch = self.valid.batch(pairs)
+            with torch.compiler.set_stance("force_eager"):
+                total += sum(self.gradients.losses(model, batch, 0.0))
+            tokens += batch.target_tokens
+        model.train()
+        loss = float(total) / tokens
         if not math.isfinite(loss):
             raise InputError(f"the validation loss is {loss} for {origin}; lower peak_rate")
-        if loss < self.best_loss:
-            self.best_loss, self.best_origin = loss, origin
-            self.run.save_model(self.model.state_dict())
+        if loss < self.progress.best_loss:
+            storage.save_tensors(self.run.weights, model.state_dict())
+            self.progress.best_loss, self.progress.best_origin = loss, origin
         return loss
 
 
-def _mean_per_token(losses: list[tuple[Tensor, int]]) -> float:
-    return float(sum(loss * count for loss, count in losses)) / sum(count for _, count in losses)
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Ctrl-C and SIGTERM are noted, for the loop to act on between updates."""
+    received: list[int] = []
+    previous = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -11,8 +11,11 @@ _RISE = 0.25
 """The share of a budget by which the linear schedule has peaked, and from which it falls."""
 
 
-def make_optimiser(parameters: Iterable[Tensor]) -> torch.optim.Adam:
-    return torch.optim.Adam(parameters, betas=(0.9, 0.98), eps=1e-9, fused=True)
+def make_optimiser(parameters: Iterable[Tensor], decay: float = 0.0) -> torch.optim.AdamW:
+    """Without decay, this is Adam."""
+    return torch.optim.AdamW(
+        parameters, betas=(0.9, 0.98), eps=1e-9, weight_decay=decay, fused=True
+    )
 
 
 def update(optimiser: torch.optim.Optimizer, rate: float) -> None:

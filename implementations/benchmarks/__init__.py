@@ -1,0 +1,1 @@
+"""Training and translation beside their peers. docs/speed.md has the method."""

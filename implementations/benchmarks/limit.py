@@ -1,0 +1,26 @@
+"""How fast the model's matrix products alone would run, at the device's best rate."""
+
+import time
+
+import torch
+
+from transformer_spec import Config
+
+
+def best_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second in one large product."""
+    size, seconds = 8192 if device.type == "cuda" else 2048, []
+    x = torch.randn(size, size, device=device, dtype=dtype)
+    for _ in range(8):
+        start = time.perf_counter()
+        (x @ x)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def forward_operations(config: Config, source_tokens: float, target_tokens: float) -> float:
+    """Of the products with weights. Attention's own are under 2% at sentence lengths."""
+    half_attention = config.d_model * config.heads * (config.d_k + config.d_v)
+    layer = config.layers * (3 * half_attention + 2 * config.d_model * config.d_ff)
+    output = config.d_model * config.vocab_size
+    return 2 * (source_tokens * layer + target_tokens * (layer + output))

@@ -1,0 +1,134 @@
+"""A picture of every head's attention while one sentence is translated."""
+
+import io
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import torch
+from matplotlib import font_manager
+from matplotlib.figure import Figure, SubFigure
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from transformer_spec import END, START, InputError
+from transformer_torch import kernels
+from transformer_torch.batching import Array
+from transformer_torch.decoding.search import Search
+from transformer_torch.translator import Translator
+
+LONGEST = 64
+"""In tokens; more could not be read."""
+_CELL, _MARGIN, _MOST_PIXELS = 0.16, 0.9, 8000
+
+
+@dataclass(frozen=True)
+class Attention:
+    title: str
+    weights: Array
+    """(layers, heads, queries, keys)."""
+    queries: list[str]
+    keys: list[str]
+
+
+class _Recorder(TorchFunctionMode):
+    """With the identity for its values, attention returns its weights."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__()
+        self._weights = weights
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "attention":
+            query, key, _, mask = args
+            identity = torch.eye(key.shape[-2]).to(key)
+            self._weights.append(kernels.plain_attention(query, key, identity, mask)[0])
+        return func(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def attention_of(translator: Translator, sentence: str) -> tuple[str, list[Attention]]:
+    """The translation, and the three kinds of attention. A decoder row bears what it predicts."""
+    vocabulary = translator.vocabulary
+    (source,) = vocabulary.encode([sentence])
+    if len(source) > LONGEST or not translator.takes_whole(sentence):
+        raise InputError(f"give one sentence of 1 to {LONGEST} tokens; this has {len(source) - 1}")
+    ((best,),) = translator.search([source], Search(), size=1)
+    target = [*best.tokens, END][: translator.model.config.max_length]
+    given, found = [START, *target[:-1]], list[Tensor]()
+    with _Recorder(found):
+        translator.model(torch.tensor([source]), torch.tensor([given]))
+    layers = translator.model.config.layers
+    kinds = (
+        ("encoder", found[:layers], source, source),
+        ("decoder", found[layers::2], target, given),
+        ("cross", found[layers + 1 :: 2], target, source),
+    )
+    return vocabulary.decode(best.tokens), [
+        Attention(f"{name} attention", torch.stack(weights).numpy(), *map(vocabulary.pieces, sides))
+        for name, weights, *sides in kinds
+    ]
+
+
+def draw(kinds: list[Attention], file_format: str) -> bytes:
+    layers, heads = kinds[0].weights.shape[:2]
+    heights = [layers * (len(kind.queries) * _CELL + _MARGIN) + 0.4 for kind in kinds]
+    size = heads * (max(len(kind.keys) for kind in kinds) * _CELL + _MARGIN), sum(heights)
+    # Labels are the user's text, so a dollar sign must not start a formula.
+    style: Any = {"font.family": ["DejaVu Sans", _japanese_font()], "text.parse_math": False}
+    with matplotlib.rc_context(style):
+        figure = Figure(figsize=size)
+        parts: Any = figure.subfigures(len(kinds), height_ratios=heights)
+        for part, kind, height in zip(parts, kinds, heights, strict=True):
+            _draw_kind(part, kind, size[0], height)
+        figure.savefig(
+            picture := io.BytesIO(), format=file_format, dpi=min(100, _MOST_PIXELS / max(size))
+        )
+    return picture.getvalue()
+
+
+def _draw_kind(part: SubFigure, kind: Attention, width: float, height: float) -> None:
+    """One image for each head. Labels are plain text: thousands of ticks would take a minute."""
+    layers, heads, queries, keys = kind.weights.shape
+    part.text(0.5, 1 - 0.1 / height, kind.title, ha="center", va="top", size=14)
+    for layer in range(layers):
+        for head in range(heads):
+            left, top = head * width / heads + 0.8, height - 0.6 - layer * (height - 0.4) / layers
+            box = (
+                left / width,
+                (top - queries * _CELL) / height,
+                keys * _CELL / width,
+                queries * _CELL / height,
+            )
+            axes = part.add_axes(box, xticks=[], yticks=[])
+            axes.imshow(kind.weights[layer, head], cmap="Blues", vmin=0, vmax=1, aspect="auto")
+            axes.set_title(f"layer {layer + 1}, head {head + 1}", size=8, y=1, pad=3)
+            for row, label in enumerate(kind.queries):
+                axes.text(-0.8, row, _label(label), size=8, ha="right", va="center")
+            for column, label in enumerate(kind.keys):
+                upright = len(_label(label)) == 1
+                axes.text(
+                    column,
+                    queries - 0.2,
+                    _label(label),
+                    size=8,
+                    ha="center",
+                    va="top",
+                    rotation=0 if upright else 90,
+                )
+
+
+def _label(piece: str) -> str:
+    return piece.removeprefix("▁") or "␣"
+
+
+def _japanese_font() -> str:
+    """IPAexGothic. Importing its package would change the fonts of the user's own figures."""
+    package = find_spec("matplotlib_fontja")
+    if not package or not package.origin:
+        raise ModuleNotFoundError(name="matplotlib_fontja")
+    (file,) = Path(package.origin).parent.rglob("*.ttf")
+    font_manager.fontManager.addfont(file)
+    return font_manager.FontProperties(fname=file).get_name()

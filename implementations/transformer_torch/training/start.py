@@ -1,0 +1,97 @@
+"""Preparing a new run folder, or checking that an old one is this run's."""
+
+import itertools
+import time
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from transformer_spec import Config, InputError
+from transformer_torch import storage
+from transformer_torch.recipe import Recipe
+from transformer_torch.run_folder import RunFolder, Settings
+from transformer_torch.text import read_pairs
+from transformer_torch.training.corpus import Corpus, Files, survey
+from transformer_torch.training.display import Display
+from transformer_torch.training.loop import Trainer
+from transformer_torch.training.team import Team
+from transformer_torch.vocabulary import Vocabulary
+
+_VOCABULARY_PAIRS = 1_000_000
+"""The vocabulary is learned from an even sample of at most this many."""
+
+
+def train(
+    train_files: Files, valid_files: Files, out: Path, config: Config, recipe: Recipe, team: Team
+) -> None:
+    """Start the run in `out`, or continue it. Input that is unusable leaves nothing behind."""
+    started, display, run = time.monotonic(), Display(quiet=not team.leads), RunFolder(out)
+    with run.owned() if team.leads else nullcontext():
+        if team.leads:
+            _prepare(run, {"train": train_files, "valid": valid_files}, config, recipe, display)
+        team.largest(0)
+        Trainer(run, valid_files, team, display, started).fit()
+
+
+def _prepare(
+    run: RunFolder, files: dict[str, Files], config: Config, recipe: Recipe, display: Display
+) -> None:
+    resumed = run.config.exists()
+    texts = {"valid": survey(files["valid"])[0]}
+    texts["train"], sample = survey(files["train"], 0 if resumed else _VOCABULARY_PAIRS)
+    settings = Settings(config, recipe, config.vocab_size, texts)
+    if resumed:
+        settings = _continued(run, settings, display)
+        vocabulary = run.vocabulary(settings.model)
+    else:
+        vocabulary = Vocabulary.learn(itertools.chain.from_iterable(sample), config.vocab_size)
+        if len(vocabulary) < config.vocab_size:
+            display.say(f"the text yields {len(vocabulary):,} pieces, not {config.vocab_size:,}")
+        settings = replace(settings, model=replace(config, vocab_size=len(vocabulary)))
+        storage.write(run.tokenizer, [vocabulary.serialised])
+    del sample
+
+    for name, (source, target) in files.items():
+        if resumed and Corpus.is_whole(run.corpus / name):
+            continue
+        Corpus.write(run.corpus / name, read_pairs(source, target), vocabulary)
+        corpus = Corpus(run.corpus / name, settings.longest)
+        summary = (
+            f"{source}, {target}: {len(corpus):,} usable pairs; left out {corpus.empty:,} with "
+            f"an empty side and {corpus.too_long:,} over {settings.longest} tokens"
+        )
+        if not len(corpus):
+            raise InputError(summary)
+        display.say(summary)
+    run.save_settings(settings)
+
+
+def _continued(run: RunFolder, asked: Settings, display: Display) -> Settings:
+    """The stored settings with the new budget, if nothing else differs."""
+    stored = run.settings()
+    if not stored.texts or not asked.texts:
+        raise InputError(
+            f"{run.path} has format version 1, which can translate but cannot be continued; "
+            "choose another --out"
+        )
+    recipe = replace(
+        stored.recipe, max_steps=asked.recipe.max_steps, max_minutes=asked.recipe.max_minutes
+    )
+    old = asdict(stored.model) | asdict(recipe) | {"vocab_size": stored.requested_vocab_size}
+    new = asdict(asked.model) | asdict(asked.recipe)
+    # A budget brings the linear schedule with it, which would throw this run back to its peak.
+    if (old["schedule"], new["schedule"]) == ("paper", "linear"):
+        display.say("the run keeps the paper's schedule")
+        new["schedule"] = "paper"
+    changes = [f"{name} is {old[name]}, not {new[name]}" for name in old if old[name] != new[name]]
+    changes += [
+        f"its --{name} text is another"
+        for name, digest in stored.texts.items()
+        if digest != asked.texts[name]
+    ]
+    if changes:
+        raise InputError(
+            f"{run.path} holds a different run: {'; '.join(changes)}. "
+            "Repeat its command to continue it, or choose another --out"
+        )
+    return replace(stored, recipe=recipe)

@@ -1,0 +1,73 @@
+"""All that a run needs to go on as if it had never stopped."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import torch
+
+from transformer_spec import InputError
+from transformer_torch import storage
+from transformer_torch.model import Transformer
+from transformer_torch.run_folder import RunFolder
+
+_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+
+
+@dataclass
+class Progress:
+    """Batches are drawn from the seed and the epoch, and dropout from the seed and the step."""
+
+    step: int = 0
+    epoch: int = 0
+    batches_of_epoch: int = 0
+    target_tokens: int = 0
+    train_seconds: float = 0.0
+    minutes: float = 0.0
+    checkpoint_step: int = 0
+    checkpoint_minutes: float = 0.0
+    best_loss: float = math.inf
+    best_origin: str = ""
+    piece_tokens: int = 0
+    log_bytes: int = 0
+    finished: bool = False
+
+
+def save(
+    run: RunFolder, model: Transformer, optimiser: torch.optim.Optimizer, progress: Progress
+) -> None:
+    tensors = dict(model.state_dict())
+    for name, parameter in model.named_parameters():
+        tensors |= {f"{name}:{key}": optimiser.state[parameter][key] for key in _MOMENTS}
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise InputError(f"the weights are not finite by step {progress.step}; lower peak_rate")
+    progress.log_bytes = run.log.stat().st_size
+    run.states.save(progress.step, tensors, keep=2, notes=asdict(progress))
+
+
+def restore(
+    run: RunFolder, model: Transformer, optimiser: torch.optim.Optimizer, say: Callable[[str], None]
+) -> Progress:
+    """From the newest state that is whole."""
+    for path in reversed(run.states.paths()):
+        try:
+            tensors, notes = storage.load_tensors(path)
+            with storage.reading(path):
+                progress = Progress(**notes)
+        except InputError as error:
+            say(str(error))
+            continue
+        model.load_state_dict({name: tensors[name] for name in model.state_dict()})
+        moments = {
+            index: {key: tensors[f"{name}:{key}"].clone() for key in _MOMENTS}
+            for index, (name, _) in enumerate(model.named_parameters())
+        }
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
+        return progress
+    # The first state is written before any weights, so starting afresh would overwrite results.
+    if run.weights.exists():
+        raise InputError(
+            f"{run.path} can translate but cannot be continued: {run.states.folder} holds no "
+            "usable state; choose another --out"
+        )
+    return Progress()
