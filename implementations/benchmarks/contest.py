@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -26,8 +26,6 @@ class Entrant:
     environment: Mapping[str, str] = field(default_factory=dict)
     setting: str = ""
     """Of the entrants with one name, the fastest in a heat goes on."""
-    heat: Mapping[str, Any] = field(default_factory=dict)
-    """What makes the job shorter for that."""
 
     def run(self) -> Result:
         job = json.dumps({**self.job, "launched": time.time()}, default=str)
@@ -50,7 +48,7 @@ class Entrant:
 
 def _fastest(rivals: Sequence[Entrant]) -> Entrant:
     def rate(entrant: Entrant) -> float:
-        found = replace(entrant, job={**entrant.job, **entrant.heat}).run()["rate"]
+        found = entrant.run()["rate"]
         print(f"heat: {entrant.name} ({entrant.setting}): {found:,.0f}", file=sys.stderr)
         return found
 

@@ -54,23 +54,18 @@ def _ctranslate2_settings(entrant: Entrant, exported: Path, batch: int) -> list[
     common = {"OMP_WAIT_POLICY": "ACTIVE"}
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         common["CT2_FORCE_CPU_ISA"] = "AVX512"
-    libraries = {
-        "default": {},
-        "MKL": {
-            "CT2_USE_MKL": "1",
-            "CT2_PACKED_GEMM": "1",
-        },
-    }
-    shapes = (1, cores), (cores if batch > 1 else 1, 1)
+    workers = cores if batch > 1 else 1
+    # With several threads, its MKL path is several times slower than any of these.
+    settings = (1, cores, "default"), (workers, 1, "default"), (workers, 1, "packed MKL")
+    libraries = {"default": {}, "packed MKL": {"CT2_USE_MKL": "1", "CT2_PACKED_GEMM": "1"}}
     return [
         replace(
             entrant,
             job={**entrant.job, "exported": exported, "workers": workers, "threads": threads},
-            environment=common | variables,
-            heat={"sentences": min(entrant.job["sentences"], 4 * batch if batch > 1 else 20)},
+            environment=common | libraries[library],
             setting=f"{workers}×{threads} threads, {library}",
         )
-        for (workers, threads), (library, variables) in itertools.product(shapes, libraries.items())
+        for workers, threads, library in settings
     ]
 
 
