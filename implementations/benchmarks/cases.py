@@ -79,7 +79,7 @@ ON_CPU: dict[str, Training | Decoding] = {
     "beam-tenfold": Decoding(SMALL, 10_140, entrants=("tspec",)),
 }
 ON_GPU: dict[str, Training | Decoding] = {
-    f"{name}-{preset}": Training(preset, 36, "multi30k", 37_000, 25_000, 16, ("careful",), compile)
+    f"{name}-{preset}": Training(preset, 40, "multi30k", 37_000, 25_000, 20, ("careful",), compile)
     for name, compile in (("train", False), ("compiled", True))
     for preset in ("base", "big")
 }

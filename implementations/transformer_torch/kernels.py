@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, TypeVar, cast
+from typing import Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -10,7 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
-Mask = Tensor | Literal["causal"] | None
+
+class Bias(NamedTuple):
+    """A mask made ready once for every layer: it adds to the scores, and leaves no row empty."""
+
+    scores: Tensor
+
+
+Mask = Tensor | Bias | Literal["causal"] | None
 """The word stands for `causal_mask` of a sequence on itself, which a GPU need never build."""
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Tensor])
@@ -55,10 +62,14 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
 def plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
     if isinstance(mask, str):
         mask = causal_mask(query.shape[-2], key.shape[-2], query.device)
+    elif isinstance(mask, Bias):
+        mask = mask.scores
     return softmax(query / math.sqrt(query.shape[-1]) @ key.mT, mask) @ value
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
+    if isinstance(mask, Bias):
+        return functional.scaled_dot_product_attention(query, key, value, mask.scores)
     if not isinstance(mask, Tensor):
         return functional.scaled_dot_product_attention(query, key, value, is_causal=bool(mask))
     bias, occupied = _as_bias(mask, query.dtype)
@@ -75,8 +86,15 @@ def _as_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return torch.where(occupied, bias, 0.0).to(dtype), occupied
 
 
-def dropout(x: Tensor, rate: float) -> Tensor:
-    """Zero each element with probability `rate` and scale the rest by 1 / (1 - rate)."""
+def dropout(x: Tensor, rate: float | Tensor) -> Tensor:
+    """Zero each element with probability `rate` and scale the rest by 1 / (1 - rate).
+
+    A rate that is a tensor can change under compiled or recorded code.
+    """
+    if isinstance(rate, Tensor):
+        return x * ((torch.rand(x.shape, device=x.device) >= rate) / (1 - rate)).to(x.dtype)
+    if not rate:
+        return x
     if not x.is_cpu or torch.compiler.is_compiling():
         return functional.dropout(x, rate)
     # PyTorch's CPU generator is slow, so it only seeds a faster one, of which each element

@@ -19,12 +19,13 @@ class CrossEntropy(nn.Module):
         self, logits: Tensor, gold: Tensor, smoothing: float, train: bool
     ) -> tuple[Tensor, Tensor | None]:
         log_p = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-        losses = -(1 - smoothing) * log_p.gather(1, gold) - smoothing * log_p.mean(1, True)
+        log_gold, spread = log_p.gather(1, gold), smoothing / logits.shape[1]
+        losses = -(1 - smoothing) * log_gold - smoothing * log_p.mean(1, True)
         if not train:
             return losses, None
-        d_logits = log_p.exp_().sub_(smoothing / logits.shape[1])
-        d_logits.scatter_add_(1, gold, torch.full_like(losses, smoothing - 1))
-        return losses, d_logits.to(logits.dtype)
+        d_gold = log_gold.exp() - spread - (1 - smoothing)
+        d_logits = log_p.exp_().sub_(spread).to(logits.dtype)
+        return losses, d_logits.scatter_(1, gold, d_gold.to(logits.dtype))
 
 
 def projected_loss(

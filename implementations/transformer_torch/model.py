@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +19,12 @@ KeysValues = tuple[Tensor, Tensor]
 
 
 class Memory(NamedTuple):
-    """The encoder's output as each decoder layer projects it, and which of it is not padding."""
+    """The encoder's output as each decoder layer projects it, and what of it may be attended to."""
 
     layers: list[KeysValues]
-    mask: Tensor
+    mask: Mask
 
-    def flat(self) -> list[Tensor]:
+    def flat(self) -> list[Any]:
         return [*(x for pair in self.layers for x in pair), self.mask]
 
     @classmethod
@@ -33,10 +33,7 @@ class Memory(NamedTuple):
 
 
 class Past(Protocol):
-    """The tokens decoded so far: where the new ones stand, and which keys each may attend to."""
-
-    places: Tensor
-    mask: Tensor
+    """The tokens decoded so far."""
 
     def extend(self, layer: int, new: KeysValues) -> KeysValues:
         """Store a layer's new keys and values, and return all that it has."""
@@ -49,10 +46,10 @@ def glorot(rows: int, columns: int, gain: float = 1.0) -> nn.Parameter:
 class Dropout(nn.Module):
     def __init__(self, rate: float) -> None:
         super().__init__()
-        self.rate = rate
+        self.rate: float | Tensor = rate
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.dropout(x, self.rate) if self.training and self.rate else x
+        return kernels.dropout(x, self.rate) if self.training else x
 
 
 class LayerNorm(nn.Module):
@@ -152,7 +149,7 @@ class EncoderLayer(nn.Module):
         self.feed_forward_norm = LayerNorm(config)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask = None) -> Tensor:
         x = self.self_attention_norm(x + self.dropout(self.self_attention(x, x, x, mask)))
         output: Tensor = self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))
         return output
@@ -203,17 +200,23 @@ class Transformer(nn.Module):
     def forward(self, source: Tensor, decoder_input: Tensor) -> Tensor:
         return self.logits(self.decode(decoder_input, self.encode(source)))
 
-    def encode(self, source: Tensor, places: Tensor | None = None) -> Memory:
-        mask = source.ne(PAD).unsqueeze(1)
+    def encode(self, source: Tensor, places: Tensor | None = None, mask: Mask = None) -> Memory:
+        mask = source.ne(PAD).unsqueeze(1) if mask is None else mask
         x = self.dropout(self.positions(self.embedding(source), places))
         for layer in self.encoder:
             x = layer(x, mask)
         attentions = (layer.cross_attention for layer in self.decoder)
         return Memory([attention.project(x, x) for attention in attentions], mask)  # type: ignore[union-attr, operator]
 
-    def decode(self, tokens: Tensor, memory: Memory, past: Past | None = None) -> Tensor:
-        """The decoder's output for a whole target, or for the tokens that follow `past`."""
-        places, mask = (past.places, past.mask) if past else (None, "causal")
+    def decode(
+        self,
+        tokens: Tensor,
+        memory: Memory,
+        places: Tensor | None = None,
+        mask: Mask = "causal",
+        past: Past | None = None,
+    ) -> Tensor:
+        """The decoder's output for a whole target, or for tokens at `places` that follow `past`."""
         x: Tensor = self.dropout(self.positions(self.embedding(tokens), places))
         for index, layer in enumerate(self.decoder):
             extend = partial(past.extend, index) if past else None

@@ -11,9 +11,6 @@ from transformer_torch.model import KeysValues, Memory, Transformer
 class EagerCache(Cache):
     """A sentence's hypotheses are one sequence, in which each token attends to its ancestors."""
 
-    places: Tensor
-    mask: Tensor
-
     @torch.no_grad()
     def __init__(self, model: Transformer, source: Array, capacity: int, count: int) -> None:
         self._model, self._count = model, count
@@ -32,10 +29,11 @@ class EagerCache(Cache):
     def logits(self, tokens: Array) -> Tensor:
         device = self._table.device
         ancestry = torch.from_numpy(self.ancestry[:, :, : self.length + 1, None]).to(device)
-        self.mask = (ancestry == torch.arange(tokens.shape[1], device=device)).flatten(2)
-        self.places = torch.full((1,), self.length, device=device)
+        mask = (ancestry == torch.arange(tokens.shape[1], device=device)).flatten(2)
+        places = torch.full((1,), self.length, device=device)
         ids = torch.from_numpy(tokens).to(device)
-        return self._model.logits(self._model.decode(ids, Memory.of(self.memory), self))
+        states = self._model.decode(ids, Memory.of(self.memory), places, mask, self)
+        return self._model.logits(states)
 
     def extend(self, layer: int, new: KeysValues) -> KeysValues:
         keys, values = (

@@ -28,7 +28,8 @@ class Runtime:
 
         past = _TracedPast(model)
         tokens = Symbol.input("tokens", np.int64, "sentences", "beam")
-        log_p = Symbol("LogSoftmax", traced.logits(traced.decode(tokens, past.memory, past)))
+        states = traced.decode(tokens, past.memory, past.places, past.mask, past)
+        log_p = Symbol("LogSoftmax", traced.logits(states))
         top = Symbol("TopK", log_p, Symbol.input("count", np.int64, 1), outputs=2)
         written = {f"written{i}": buffer for i, buffer in enumerate(past.mask.written)}
         self.decoder = _session({"log_p": top, "ids": top.output(1), **written}, int8, threads)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from transformer_spec import InputError
 from transformer_torch import storage
-from transformer_torch.model import Dropout, Transformer
+from transformer_torch.model import Transformer
 from transformer_torch.run_folder import RunFolder
 from transformer_torch.training import state
 from transformer_torch.training.corpus import Batch, Corpus, Files
@@ -137,9 +137,9 @@ class Trainer:
         progress, ramp = self.progress, self.recipe.dropout_ramp_epochs
         while True:
             # Text seen only a few times cannot be overfitted yet, and dropout just slows learning.
-            for module in self.model.modules():
-                if isinstance(module, Dropout) and ramp:
-                    module.rate = self.model.config.dropout * min(1, progress.epoch / ramp)
+            if ramp:
+                share = min(1, progress.epoch / ramp)
+                self.gradients.set_dropout(self.model.config.dropout * share)
             rng = np.random.default_rng([self.recipe.seed, progress.epoch])
             plan = self.corpus.plan(self.recipe.batch_tokens, rng)
             for pairs in plan[progress.batches_of_epoch :]:
