@@ -27,7 +27,8 @@ class Training:
     warm_steps: int = 2
     """The rate is taken over the updates after these."""
     peers: tuple[str, ...] = ("careful", "tuned")
-    compile: bool = False
+    switches: tuple[str, ...] = ()
+    """Settings of our recipe to turn on."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ ON_CPU: dict[str, Training | Decoding] = {
     "beam-tenfold": Decoding(SMALL, 10_140, entrants=("tspec",)),
 }
 ON_GPU: dict[str, Training | Decoding] = {
-    f"{name}-{preset}": Training(preset, 40, "multi30k", 37_000, 25_000, 20, ("careful",), compile)
-    for name, compile in (("train", False), ("compiled", True))
+    f"{name}-{preset}": Training(preset, 40, "multi30k", 37_000, 25_000, 20, ("careful",), switches)
+    for name, switches in (("train", ()), ("compiled", ("compile", "cuda_graphs")))
     for preset in ("base", "big")
 }
 REHEARSAL: dict[str, Training | Decoding] = {

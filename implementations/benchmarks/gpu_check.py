@@ -34,27 +34,15 @@ def stages(data: Path, out: Path, scratch: Path, device: str) -> Iterator[Stage]
     )
     run, on = scratch / "run", ["--device", device]
     dtypes = ("float32", "float64", "bfloat16", "float16")[: 4 if gpu else 1]
-    yield (
-        130,
-        {
-            "train": [
-                *tspec,
-                "train",
-                "--train",
-                *train,
-                "--valid",
-                *valid,
-                "--out",
-                run,
-                *size,
-                *on,
-            ],
-            **{
-                f"verify-{d}": [*verify, "--dtype", d, "--json", out / f"verify-{d}.json"]
-                for d in dtypes
-            },
-        },
-    )
+    first: dict[str, list[object]] = {
+        f"verify-{d}": [*verify, "--dtype", d, "--json", out / f"verify-{d}.json"] for d in dtypes
+    }
+    first["train"] = [*tspec, "train", "--train", *train, "--valid", *valid, "--out", run]
+    first["train"] += [*size, *on]
+    if gpu:
+        first["verify-packed"] = [*verify, "bundled.packed"]
+        first["tests"] = ["-m", "pytest", ROOT / "implementations/tests/test_gpu_training.py"]
+    yield 150, first
     yield 40, {"translate": [*tspec, "translate", run, *on]}
     if gpu:
         yield 40, {"evaluate": [*tspec, "evaluate", run, "--test", *valid, *on]}

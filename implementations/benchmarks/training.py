@@ -37,7 +37,7 @@ def tspec(job: Job, folder: Path) -> tuple[list[Mark], float]:
     ):
         (folder / name).write_text("\n".join(lines), "utf-8")
     settings = folder / "settings.toml"
-    settings.write_text(f"[recipe]\ncompile = {json.dumps(job.compile)}\n")
+    settings.write_text("[recipe]\n" + "".join(f"{name} = true\n" for name in job.switches))
     cli.train(
         job.train,
         (folder / "s", folder / "t"),

@@ -15,8 +15,8 @@ def test_the_gpu_check_passes_its_rehearsal(real_data, tmp_path):
     results = (tmp_path / "all.txt").read_text("utf-8")
     assert done.returncode == 0, results
     assert re.findall(r"^== (.*): ok", results, re.M) == [
-        "train",
         "verify-float32",
+        "train",
         "translate",
         "train-tiny",
     ]

@@ -55,7 +55,7 @@ def test_packing_leaves_little_room_unused():
 def _on_gpu(config=TOY, **settings):
     torch.manual_seed(0)
     model = Transformer(config).cuda()
-    recipe = Recipe(**{"batch_tokens": 600, "compile": False} | settings)
+    recipe = Recipe(**{"batch_tokens": 600} | settings)
     return model, gradients.Gradients(model, recipe, Team(torch.device("cuda")), print)
 
 
@@ -63,9 +63,8 @@ def _on_gpu(config=TOY, **settings):
 @pytest.mark.parametrize("recorded", [False, True])
 @pytest.mark.parametrize(("precision", "bound"), [("float32", 1e-4), ("bfloat16", 0.1)])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_every_gpu_path_has_the_plain_gradient(compiled, precision, bound, recorded, monkeypatch):
-    monkeypatch.setattr(gradients, "_SHORT_STEP", np.inf if recorded else 0)
-    model, fast = _on_gpu(precision=precision, compile=compiled)
+def test_every_gpu_path_has_the_plain_gradient(compiled, precision, bound, recorded):
+    model, fast = _on_gpu(precision=precision, compile=compiled, cuda_graphs=recorded)
     for seed, shape in enumerate([(60, 9), (90, 21), (60, 9), (60, 9)]):
         batch = _batch(*shape, seed)
         found, expected = _flat(fast.compute(batch), model), _plain(model, batch)
@@ -77,7 +76,9 @@ def test_every_gpu_path_has_the_plain_gradient(compiled, precision, bound, recor
 
 @needs_gpu
 def test_recorded_dropout_follows_the_seed_and_the_rate():
-    model, fast = _on_gpu(replace(TOY, dropout=0.3), dropout_ramp_epochs=5, precision="float32")
+    model, fast = _on_gpu(
+        replace(TOY, dropout=0.3), cuda_graphs=True, dropout_ramp_epochs=5, precision="float32"
+    )
     batch = _batch(60, 9)
 
     def loss(seed):
@@ -91,9 +92,8 @@ def test_recorded_dropout_follows_the_seed_and_the_rate():
 
 @needs_gpu
 @pytest.mark.parametrize("recorded", [False, True])
-def test_a_step_never_waits_for_the_gpu(recorded, monkeypatch):
-    monkeypatch.setattr(gradients, "_SHORT_STEP", np.inf if recorded else 0)
-    (_, fast), batch = _on_gpu(), _batch(60, 9)
+def test_a_step_never_waits_for_the_gpu(recorded):
+    (_, fast), batch = _on_gpu(cuda_graphs=recorded), _batch(60, 9)
     first = fast.compute(batch)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -105,9 +105,10 @@ def test_a_step_never_waits_for_the_gpu(recorded, monkeypatch):
 
 @needs_gpu
 @pytest.mark.parametrize("recorded", [False, True])
-def test_a_gpu_that_runs_out_of_memory_takes_the_batch_in_pieces(recorded, monkeypatch):
-    monkeypatch.setattr(gradients, "_SHORT_STEP", np.inf if recorded else 0)
-    model, fast = _on_gpu(replace(TOY, d_ff=8192), batch_tokens=60_000, precision="float32")
+def test_a_gpu_that_runs_out_of_memory_takes_the_batch_in_pieces(recorded):
+    model, fast = _on_gpu(
+        replace(TOY, d_ff=8192), batch_tokens=60_000, cuda_graphs=recorded, precision="float32"
+    )
     batch = _batch(2000, 30)
     whole = _on_gpu(model.config, precision="float32")[1].compute(batch)
     torch.cuda.empty_cache()

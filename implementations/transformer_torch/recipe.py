@@ -27,6 +27,7 @@ class Recipe:
     longest: int = 256
     precision: str = "auto"
     compile: bool = False
+    cuda_graphs: bool = False
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -42,8 +43,9 @@ class Recipe:
                 raise InputError(f"{name} must be a positive number, got {value!r}")
         if not (type(self.weight_decay) in (int, float) and 0 <= self.weight_decay <= 1):
             raise InputError(f"weight_decay must be from 0 to 1, got {self.weight_decay!r}")
-        if not isinstance(self.compile, bool):
-            raise InputError(f"compile must be true or false, got {self.compile!r}")
+        for name in ("compile", "cuda_graphs"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InputError(f"{name} must be true or false, got {value!r}")
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")

@@ -18,8 +18,6 @@ from transformer_torch.training.team import Team
 
 _CPU_PIECE = 2048
 """More is no faster, and a CPU that runs out of memory gets no second try."""
-_SHORT_STEP = 5e11
-"""Tokens times parameters, below which a GPU would wait for Python."""
 
 
 class Gradients:
@@ -44,9 +42,8 @@ class Gradients:
                 module.compile(dynamic=True)
             elif isinstance(module, CrossEntropy):
                 module.compile()
-        work = recipe.batch_tokens / team.size * sum(p.numel() for p in self._parameters)
         self._replay = None
-        if self._on_gpu and work < _SHORT_STEP:
+        if self._on_gpu and recipe.cuda_graphs:
             loss = partial(self._loss, model, model.config.smoothing)
             self._replay = Replay(loss, self._parameters)
 
