@@ -27,8 +27,6 @@ class Training:
     warm_steps: int = 2
     """The rate is taken over the updates after these."""
     peers: tuple[str, ...] = ("careful", "tuned")
-    switches: tuple[str, ...] = ()
-    """Settings of our recipe to turn on."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +78,7 @@ ON_CPU: dict[str, Training | Decoding] = {
     "beam-tenfold": Decoding(SMALL, 10_140, entrants=("tspec",)),
 }
 ON_GPU: dict[str, Training | Decoding] = {
-    f"{name}-{preset}": Training(preset, 40, "multi30k", 37_000, 25_000, 20, ("careful",), switches)
-    for name, switches in (("train", ()), ("compiled", ("compile", "cuda_graphs")))
+    f"train-{preset}": Training(preset, 100, "multi30k", 37_000, 25_000, 60, ("careful",))
     for preset in ("base", "big")
 }
 REHEARSAL: dict[str, Training | Decoding] = {

@@ -48,9 +48,7 @@ def stages(data: Path, out: Path, scratch: Path, device: str) -> Iterator[Stage]
         yield 40, {"evaluate": [*tspec, "evaluate", run, "--test", *valid, *on]}
     benchmark = ["-m", "benchmarks", "--data", data, "--work", scratch, "--rounds", 1]
     benchmark += ["--table", "cuda" if gpu else "rehearsal"]
-    for case in (
-        ("train-base", "train-big", "compiled-base", "compiled-big") if gpu else ("train-tiny",)
-    ):
+    for case in ("train-base", "train-big") if gpu else ("train-tiny",):
         yield 200, {case: [*benchmark, case]}
 
 

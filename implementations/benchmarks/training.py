@@ -23,6 +23,7 @@ from transformer_spec import PAD, PRESETS, Config
 from transformer_torch import cli, hardware
 from transformer_torch.memory import keep_freed_memory
 from transformer_torch.text import read_pairs
+from transformer_torch.training import loop
 from transformer_torch.training.corpus import Batch, Corpus
 from transformer_torch.vocabulary import Vocabulary
 
@@ -36,8 +37,8 @@ def tspec(job: Job, folder: Path) -> tuple[list[Mark], float]:
         "st", zip(*itertools.islice(read_pairs(*job.valid), 8), strict=True), strict=True
     ):
         (folder / name).write_text("\n".join(lines), "utf-8")
-    settings = folder / "settings.toml"
-    settings.write_text("[recipe]\n" + "".join(f"{name} = true\n" for name in job.switches))
+    # Checkpoints are off the clock anyway, and in so short a run would take most of the time.
+    loop.CHECKPOINT_SHARE = 1
     cli.train(
         job.train,
         (folder / "s", folder / "t"),
@@ -46,7 +47,6 @@ def tspec(job: Job, folder: Path) -> tuple[list[Mark], float]:
         job.steps,
         batch_tokens=job.batch_tokens,
         vocab_size=job.vocab_size,
-        config=settings,
         device=job.device,
     )
     records = map(json.loads, (folder / "run/log.jsonl").read_text().splitlines())

@@ -12,7 +12,7 @@ from transformer_torch.loss import CrossEntropy, projected_loss
 from transformer_torch.model import Transformer
 from transformer_torch.recipe import Recipe, resolve
 from transformer_torch.training.corpus import Batch, Corpus, survey
-from transformer_torch.training.gradients import Gradients
+from transformer_torch.training.gradients import Gradients, compile_parts
 from transformer_torch.training.optimisation import learning_rate
 from transformer_torch.training.team import Team
 from transformer_torch.vocabulary import Vocabulary
@@ -109,8 +109,8 @@ def test_the_compiled_parts_are_whole_graphs_with_the_same_gradients(batch, monk
     monkeypatch.setattr(
         torch, "compile", lambda f, **o: compile(f, **o, backend=backend, fullgraph=True)
     )
-    recipe = Recipe(precision="float32", compile=True)
-    loss = Gradients(model, recipe, Team(torch.device("cpu")), print).compute(batch)
+    compile_parts(model)
+    loss = _gradients(model, []).compute(batch)
     torch.testing.assert_close((loss, [p.grad for p in model.parameters()]), expected)
     assert len(graphs) >= 3
 

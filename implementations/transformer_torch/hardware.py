@@ -1,5 +1,8 @@
 """Which device and precision to use."""
 
+import shutil
+from importlib.util import find_spec
+
 import torch
 
 from transformer_spec.errors import require_device
@@ -17,3 +20,10 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def can_compile(device: torch.device) -> bool:
+    """On a CPU compiling does not pay. On a GPU it takes Triton, which takes a C compiler."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
+        return False
+    return bool(find_spec("triton") and (shutil.which("gcc") or shutil.which("clang")))

@@ -27,7 +27,7 @@ class Recipe:
     longest: int = 256
     precision: str = "auto"
     compile: bool = False
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -70,8 +70,8 @@ RECIPES = {
         peak_rate=1.5e-3,
         checkpoint_steps=500,
     ),
-    "base": Recipe(),
-    "big": Recipe(max_steps=300_000, checkpoint_steps=600, average=20),
+    "base": Recipe(compile=True),
+    "big": Recipe(max_steps=300_000, checkpoint_steps=600, average=20, compile=True),
 }
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from transformer_spec import InputError
-from transformer_torch.hardware import has_fast_bfloat16
+from transformer_torch.hardware import can_compile, has_fast_bfloat16
 from transformer_torch.loss import CrossEntropy
 from transformer_torch.model import DecoderLayer, Dropout, EncoderLayer, Transformer
 from transformer_torch.packing import pack, packed_loss
@@ -18,6 +18,15 @@ from transformer_torch.training.team import Team
 
 _CPU_PIECE = 2048
 """More is no faster, and a CPU that runs out of memory gets no second try."""
+
+
+def compile_parts(model: Transformer) -> None:
+    """Layers of one class share their code, so each class is compiled once."""
+    for module in model.modules():
+        if isinstance(module, EncoderLayer | DecoderLayer):
+            module.compile(dynamic=True)
+        elif isinstance(module, CrossEntropy):
+            module.compile()
 
 
 class Gradients:
@@ -36,12 +45,8 @@ class Gradients:
         if self._on_gpu and recipe.dropout_ramp_epochs:
             for dropout in self._dropouts:
                 dropout.rate = torch.tensor(model.config.dropout, device=team.device)
-        for module in model.modules() if recipe.compile else ():
-            # Layers of one class share their code, so each class is compiled once.
-            if isinstance(module, EncoderLayer | DecoderLayer):
-                module.compile(dynamic=True)
-            elif isinstance(module, CrossEntropy):
-                module.compile()
+        if recipe.compile and can_compile(team.device):
+            compile_parts(model)
         self._replay = None
         if self._on_gpu and recipe.cuda_graphs:
             loss = partial(self._loss, model, model.config.smoothing)

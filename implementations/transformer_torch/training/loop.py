@@ -23,7 +23,7 @@ from transformer_torch.training.optimisation import average, learning_rate, make
 from transformer_torch.training.team import Team
 
 _LOG_STEPS, _FIRST_LOGS = 20, (1, 2, 4, 8, 16)
-_CHECKPOINT_SHARE = 0.05
+CHECKPOINT_SHARE = 0.05
 """A checkpoint is due each time this much of the budget has passed, and 20 updates."""
 _SAVE_MINUTES = 10
 """The most work that a crash can lose."""
@@ -130,7 +130,7 @@ class Trainer:
         last = self._spent(progress.checkpoint_step, progress.checkpoint_minutes)
         spent = self._spent(progress.step, progress.minutes)
         apart = progress.step - progress.checkpoint_step >= _LOG_STEPS
-        due = spent >= 1 or (apart and spent >= last + _CHECKPOINT_SHARE)
+        due = spent >= 1 or (apart and spent >= last + CHECKPOINT_SHARE)
         return due or progress.step % self.recipe.checkpoint_steps == 0
 
     def _batches(self) -> Iterator[Batch]:

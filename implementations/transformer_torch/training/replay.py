@@ -1,4 +1,4 @@
-"""CUDA graphs, for steps so short that launching their kernels takes longer than running them."""
+"""CUDA graphs. Launching a step's kernels from Python takes longer than running them."""
 
 from collections.abc import Callable, Sequence
 
@@ -32,7 +32,8 @@ class Replay:
         with torch.random.fork_rng([given.device]), torch.cuda.stream(self._stream):
             self._run(given)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._stream):
+        # NCCL's own threads call CUDA meanwhile, which only a thread-local recording allows.
+        with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
             self._run(given)
         self._graphs[given.shape] = graph, given
 
