@@ -28,6 +28,14 @@ def _traceable(kernel: _Kernel) -> _Kernel:
     return cast(_Kernel, wrap_torch_function(lambda *arguments: arguments[:1])(kernel))
 
 
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype that a product with `weight` runs in: its own, unless autocast is on."""
+    device = weight.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return weight.dtype
+
+
 def causal_mask(queries: int, keys: int, device: torch.device | None = None) -> Tensor:
     """True where a query may attend; the last query is aligned with the last key."""
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from transformer_spec import PAD
+from transformer_torch.kernels import product_dtype
 
 
 class CrossEntropy(nn.Module):
@@ -50,9 +51,7 @@ class _ProjectedLoss(torch.autograd.Function):
         shares = real / real.sum().clamp(min=1)
         loss = states.new_zeros((), dtype=wide)
         d_states, d_table = torch.empty_like(states), torch.zeros_like(table, dtype=wide)
-        device = states.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            table = table.to(torch.get_autocast_dtype(device))
+        table = table.to(product_dtype(table))
         chunks = -(-len(states) // (4096 if states.is_cuda else 1024))
         for x, gold, share, d_x in zip(
             *(y.tensor_split(chunks) for y in (states, target[:, None], shares, d_states)),

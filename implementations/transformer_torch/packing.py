@@ -12,7 +12,7 @@ from torch import Tensor
 
 from transformer_spec import PAD, START
 from transformer_torch.batching import Array
-from transformer_torch.kernels import Bias, causal_mask
+from transformer_torch.kernels import Bias, causal_mask, product_dtype
 from transformer_torch.loss import projected_loss
 from transformer_torch.model import Transformer
 
@@ -55,9 +55,7 @@ def packed_loss(model: Transformer, packed: Tensor, smoothing: float) -> Tensor:
 
 def packed_states(model: Transformer, packed: Tensor, decoder_input: Tensor) -> Tensor:
     (source, source_places, source_pairs), (_, places, pairs) = packed
-    device, dtype = packed.device, model.embedding.table.dtype
-    if torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
+    device, dtype = packed.device, product_dtype(model.embedding.table)
 
     def bias(queries: Tensor, keys: Tensor, *, causal: bool = False) -> Bias:
         # What fills a row may attend to anything: nothing reads it.
