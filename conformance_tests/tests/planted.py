@@ -57,6 +57,14 @@ FAULTS = {
     "AVG-1": ["last two"],
     "BLEU-1": ["case ignored"],
     "BLEU-2": ["split on spaces"],
+    "RNN-1": ["candidate unsquashed"],
+    "RNN-2": ["reads padding", "left reversed"],
+    "MSK-9": ["takes no mask"],
+    "BAH-1": ["no tanh"],
+    "BAH-2": ["queried by the cell"],
+    "LUO-1": ["wide gaussian", "scores sharpened"],
+    "LUO-2": ["scores sharpened"],
+    "LUO-3": ["queried by the past", "nothing fed"],
 }
 """Faults of `zoo`, by the requirement that each breaks in every component that has it."""
 
@@ -68,6 +76,13 @@ PARTICULAR = {
     ("multi_head_attention", "GEN-9"): ["heads by reshape"],
     ("multi_head_attention", "GEN-6"): ["masks tiled over heads"],
 }
+
+INSTEAD = {
+    **{("bidirectional_encoder", name): ["reads padding"] for name in ("MSK-2", "MSK-3")},
+    **{(model, "MOD-3"): ["reads padding"] for model in ("bahdanau", "luong")},
+    **{(model, "MSK-4"): ["future seen"] for model in ("bahdanau", "luong")},
+}
+"""Where a component has no place for the usual fault."""
 
 
 def overwriting(output, first):
@@ -92,11 +107,13 @@ OUTPUT_FAULTS = {
 
 
 def freeze_last(module):
-    list(module.parameters())[-1].requires_grad_(False)
+    for parameter in list(module.parameters())[-1:]:
+        parameter.requires_grad_(False)
 
 
 def poison_last(module):
-    list(module.parameters())[-1].detach().fill_(math.nan)
+    for parameter in list(module.parameters())[-1:]:
+        parameter.detach().fill_(math.nan)
 
 
 MODULE_FAULTS = {"GEN-7": poison_last, "GEN-8": freeze_last}
@@ -123,6 +140,12 @@ DECLARED = {
     "learning_rate": {"rate_factor": 2.0},
     "adam": {"adam_eps": "uncorrected"},
     "beam_search": {"length_penalty": "power"},
+    "lstm_cell": {"cell": "gru"},
+    "bidirectional_encoder": {"directions": "summed"},
+    "additive_attention": {"attention_bias": "present"},
+    "luong_attention": {"score_scale": "root_d"},
+    "bahdanau": {"cell_bias": "both"},
+    "luong": {"embedding_gain": "absent"},
 }
 """For GEN-10: the implementation takes the variant, and the user declares the spec's choice."""
 
@@ -160,9 +183,10 @@ def with_general_fault(component, requirement, variants):
 def mistakes(component, requirement):
     """Each mistake's name, a function that builds the adapter, and what the user declares."""
     variants = NEEDS_PARTS.get((component, requirement), {})
+    usual = INSTEAD.get((component, requirement), FAULTS.get(requirement, []))
     found = [
         (fault, functools.partial(zoo.build, fault, **variants), {})
-        for fault in FAULTS.get(requirement, []) + PARTICULAR.get((component, requirement), [])
+        for fault in usual + PARTICULAR.get((component, requirement), [])
     ]
     if requirement == "GEN-10":
         taken = DECLARED[component]

@@ -1,6 +1,6 @@
-"""Every catalogued fault, planted by editing the text of `specimens/paper.py`.
+"""Every catalogued fault, planted by editing the text of `specimens/paper.py` or `recurrent.py`.
 
-A fault that needs a part which that file lacks is planted in `zoo`, behind its adapter.
+A fault that needs a part which those files lack is planted in `zoo`, behind its adapter.
 """
 
 from dataclasses import dataclass
@@ -19,9 +19,10 @@ class Plant:
     edits: tuple[str, ...] = ()
     """Old text, new text, and so on."""
     in_zoo: str = ""
+    file: str = "paper.py"
 
     def text(self):
-        text = PAPER
+        text = (SPECIMENS / self.file).read_text()
         for old, new in zip(self.edits[::2], self.edits[1::2], strict=True):
             assert old in text, old
             text = text.replace(old, new)
@@ -35,14 +36,17 @@ class Plant:
         return f"{folder / 'model.py'}:{self.name}", {}
 
 
-def _in(name):
-    return lambda *edits: Plant(name, edits)
+def _in(name, file="paper.py"):
+    return lambda *edits: Plant(name, edits, file=file)
 
 
 attention, multi_head, norm = map(_in, ("attention", "MultiHeadAttention", "LayerNorm"))
 encoder, decoder, model = map(_in, ("EncoderLayer", "DecoderLayer", "Transformer"))
 positions, embedding, dropout = map(_in, ("PositionalEncoding", "Embedding", "Dropout"))
 feed_forward, loss, mask = map(_in, ("FeedForward", "label_smoothed_loss", "causal_mask"))
+cell, additive, local = (
+    _in(name, "recurrent.py") for name in ("LSTMCell", "BahdanauAttention", "LuongLocalAttention")
+)
 
 SCALE = " / math.sqrt(query.size(-1))"
 FILL = "scores.masked_fill(~mask & alive, -math.inf)"
@@ -256,4 +260,28 @@ PLANTS = {
     "penalty-wrong": Plant("beam_search", in_zoo="END not counted"),
     "stops-early": Plant("beam_search", in_zoo="stops at k"),
     "never-finishes": Plant("beam_search", in_zoo="needs an end"),
+    "cell-activation": cell("* new.tanh()", "* new"),
+    "cell-stale": cell("* new.tanh()", "* c.tanh()"),
+    "backward-reads-padding": _in("Encoder", "recurrent.py")(
+        "pack_padded_sequence(self.lookup(src), src_len)",
+        "self.lookup(src)",
+        "pad_packed_sequence(packed)[0]",
+        "packed",
+    ),
+    "backward-misordered": _in("BiLSTM", "recurrent.py")("flip(self.right_to", "(self.right_to"),
+    "padding-attended": additive(", pad_mask=None):", "):\n        pad_mask = None"),
+    "score-tanh-missing": additive("torch.tanh(self.mix", "(self.mix"),
+    "score-activation": additive("torch.tanh(self.mix", "torch.relu(self.mix"),
+    "state-tanh-missing": _in("Attn", "recurrent.py")("torch.tanh(self.out", "(self.out"),
+    "gaussian-width": local("(self.D / 2)", "self.D"),
+    "gaussian-missing": local("align * bell", "align + 0 * bell"),
+    "local-p-renormalised": local('bd", weights,', 'bd", weights / weights.sum(1, True),'),
+    "window-wrong": local("mask & (distance.abs() <= self.D)", "mask"),
+    "length-includes-padding": local("mask.sum(1, keepdim=True)", "keys.size(1)"),
+    "query-not-previous": _in("BahdanauDecoder", "recurrent.py")(
+        "context(hidden)], 2), hidden)",
+        "hidden, hidden], 2), hidden)\n        output = output + context(new).mean()",
+    ),
+    "query-not-current": _in("LuongDecoder", "recurrent.py")("attention(h,", "attention(state[0],"),
+    "feeding-lost": Plant("luong", in_zoo="nothing fed"),
 }

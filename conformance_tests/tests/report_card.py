@@ -29,6 +29,10 @@ CORRECT = [
     *(f"numpy_styles.py:{name}" for name in ("multi_head_attention", "EncoderBlock")),
     *(f"paper.py:{name}" for name in ("LayerNorm", "PositionalEncoding", "label_smoothed_loss")),
     "model_styles.py:GPT",
+    *(
+        f"recurrent.py:{name}"
+        for name in ("LSTMCell", "Encoder", "BahdanauAttention", "Attn", "LuongLocalAttention")
+    ),
 ]
 
 
@@ -40,9 +44,9 @@ def planted(job):
         report = verify(target, dtypes=[dtype] if dtype == "bfloat16" else [], **options)
     findings = [finding for component in report.components for finding in component.findings]
     named = any(finding.cause and fault in finding.cause.faults for finding in findings)
-    by_allclose = (
-        None if plant.in_zoo else ordinary.differs(plant.text(), plant.name, getattr(torch, dtype))
-    )
+    by_allclose = None
+    if not plant.in_zoo and plant.file == "paper.py":
+        by_allclose = ordinary.differs(plant.text(), plant.name, getattr(torch, dtype))
     return bool(findings), named, by_allclose
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from transformer_spec import PAD, Config
 from transformer_spec.parameters import parameters
 
 CONFIG = Config(layers=2, d_model=6, d_ff=5, heads=2, d_k=4, d_v=3, vocab_size=9, max_length=4)
+CONFIG = replace(CONFIG, window="local-p", window_radius=1)
 EVERY_PART = {
     "norm_placement": "pre",
     "final_norm": "present",
@@ -21,12 +24,21 @@ EVERY_PART = {
 }
 
 
+GRU = {"cell": "gru", "gru_reset": "product", "cell_bias": "both", "attention_bias": "present"}
+
+
 @pytest.mark.parametrize(
-    "choices", [{}, *({**EVERY_PART, "activation": name} for name in ("gelu", "gelu_tanh", "silu"))]
+    ("model", "choices"),
+    [
+        *((model, {}) for model in ("transformer", "bahdanau", "luong")),
+        *(("transformer", {**EVERY_PART, "activation": f}) for f in ("gelu", "gelu_tanh", "silu")),
+        ("luong", GRU),
+    ],
 )
-def test_the_whole_models_gradients_equal_finite_differences(choices):
-    rng, oracle = np.random.default_rng(0), Oracle(COMPONENTS["transformer"].formula, choices)
-    wanted = {n: p for n, p in parameters("transformer", CONFIG).items() if p.default or choices}
+def test_the_whole_models_gradients_equal_finite_differences(model, choices):
+    rng, oracle = np.random.default_rng(0), Oracle(COMPONENTS[model].formula, choices)
+    every = parameters(model, CONFIG, choices.get("cell", "lstm"))
+    wanted = {name: p for name, p in every.items() if p.default or choices}
     ids = {"source": np.array([[4, 5, 6], [7, 8, PAD]]), "target": np.array([[5, 4], [6, PAD]])}
     weights = {name: 0.5 * rng.normal(size=p.shape) for name, p in wanted.items()}
     case = Case({**ids, "smoothing": 0.1}, config=CONFIG, weights=weights)

@@ -35,9 +35,19 @@ SHOWS_IN = {
     "adam_eps": ["adam"],
     "length_penalty": ["beam_search"],
     "beam_step": ["beam_search"],
+    "cell": ["lstm_cell", "bidirectional_encoder"],
+    "cell_bias": ["lstm_cell"],
+    "directions": ["bidirectional_encoder"],
+    "score_scale": ["luong_attention"],
+    "window_centre": ["luong_attention"],
+    "centre_range": ["luong_attention"],
+    "attentional_state": ["luong_attention"],
 }
-SHOWS_IN_BINDING = ("output_projection", "wrapping", "embedding_norm", "norm_gain", "output_form")
-"""`test_binding.py` tries these."""
+SHOWS_IN_BINDING = (
+    *("output_projection", "wrapping", "embedding_norm", "norm_gain", "output_form"),
+    *("gru_reset", "gru_update"),
+)
+"""`test_binding.py` and `test_recurrent.py` try these."""
 NUMBERS = {"norm_eps": [1e-5, 2.5e-4, 1e-12, 0.0], "rate_factor": [2.0, 0.7]}
 
 MODERN = {

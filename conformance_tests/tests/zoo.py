@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
+import zoo_recurrent
 from transformer_spec import Adapter, Block
 from transformer_spec.variants import VARIANTS
 from zoo_model import (
@@ -106,5 +107,6 @@ def build(fault=None, style=None, **variants):
         "beam_search": lambda model, lengths, k, alpha: beam_search(o, model, lengths, k, alpha),
         "checkpoint_average": checkpoint_average,
         "bleu": lambda hypotheses, references: bleu(o, hypotheses, references),
+        **zoo_recurrent.components(o),
     }
     return adapter

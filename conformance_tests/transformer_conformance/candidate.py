@@ -71,6 +71,8 @@ class Candidate:
     def fitted(self, config: Config) -> Config:
         if self.unmatched:
             return config
+        if self.component.fit:
+            return self.component.fit(self, config)
         return fitted(config, self.weight_map(config).shapes, self.fields)
 
     def parameter_fault(self, config: Config) -> str | None:

@@ -25,6 +25,8 @@ class Case:
     strided: bool = False
     real_queries: Callable[["Case"], Array] | None = None
     """Which (batch, length) positions are not padding, if the implementation is told so."""
+    widths: Mapping[str, int] = field(default_factory=dict)
+    """The sizes of output axes that no argument has."""
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name] if name in self.arguments else self.keywords[name]

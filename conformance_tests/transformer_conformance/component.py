@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from transformer_conformance.cases import Case
 from transformer_conformance.dtypes import Array
 from transformer_conformance.oracle.evaluation import Formula
-from transformer_spec import Block
+from transformer_spec import Block, Config
 from transformer_spec.variants import Choices
 
 if TYPE_CHECKING:
@@ -84,6 +84,8 @@ class Component:
     sight: Callable[[Trial, Case], Mapping[str, Array]] | None = None
     """For each axis of keys, which of them each query may see: (batch, queries, keys)."""
 
+    fit: Callable[[Candidate, Config], Config] | None = None
+    """Reads the fields that a builder does not take from what it built; by default, as sizes."""
     structure: Callable[[Candidate], Choices] | None = None
     """The variants that its signature or its parameters settle, beyond the optional parameters."""
     evident: Callable[[Trial], Choices] | None = None

@@ -57,9 +57,9 @@ class Trial:
         if not case.output_axes:
             return self.oracle.output(case).shape
         given = {axis for axes in case.axes.values() for axis in axes}
+        others = {**vars(case.config), **case.widths}
         return tuple(
-            case.size(axis) if axis in given else getattr(case.config, axis)
-            for axis in case.output_axes
+            case.size(axis) if axis in given else others[axis] for axis in case.output_axes
         )
 
     def upstream(self, case: Case) -> Array:

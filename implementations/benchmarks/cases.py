@@ -27,6 +27,7 @@ class Training:
     warm_steps: int = 2
     """The rate is taken over the updates after these."""
     peers: tuple[str, ...] = ("careful", "tuned")
+    architecture: str = "transformer"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Model:
     """With none, the weights are random and every translation runs to its limit."""
     corpus: str = "multi30k"
     vocab_size: int = 8000
+    architecture: str = "transformer"
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,14 @@ ON_CPU: dict[str, Training | Decoding] = {
     "beam-32000": Decoding(Model("small", 0, vocab_size=32_000), 64),
     "beam-tenfold": Decoding(SMALL, 10_140, entrants=("tspec",)),
 }
+for _name in ("bahdanau", "luong"):
+    ON_CPU[f"train-{_name}"] = Training("small", 8, "tanaka", architecture=_name)
+    ON_CPU[f"beam-{_name}"] = Decoding(
+        Model("small", 300, "tanaka", architecture=_name),
+        1500,
+        corpus="tanaka",
+        entrants=("tspec", "careful"),
+    )
 ON_GPU: dict[str, Training | Decoding] = {
     f"train-{preset}": Training(preset, 100, "multi30k", 37_000, 25_000, 60, ("careful",))
     for preset in ("base", "big")

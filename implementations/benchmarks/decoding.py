@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from transformer_torch.memory import keep_freed_memory
 from transformer_torch.scoring import Scorer
@@ -95,7 +96,6 @@ def ctranslate2(job: Job, vocabulary: Vocabulary) -> Iterator[Translate]:
 def huggingface(job: Job, vocabulary: Vocabulary) -> Iterator[Translate]:
     """With sorted batches, freed memory kept, and bfloat16 where it is fast."""
     import torch
-    from torch.nn.utils.rnn import pad_sequence
 
     from benchmarks.marian import as_marian
     from transformer_torch.hardware import has_fast_bfloat16
@@ -103,12 +103,37 @@ def huggingface(job: Job, vocabulary: Vocabulary) -> Iterator[Translate]:
 
     keep_freed_memory()
     fast = has_fast_bfloat16(torch.device("cpu"))
-    model = as_marian(RunFolder(Path(job.run)).load()[0]).to(
-        torch.bfloat16 if fast else torch.float32
-    )
+    ours: Any = RunFolder(Path(job.run)).load()[0]
+    model = as_marian(ours).to(torch.bfloat16 if fast else torch.float32)
     search = {"num_beams": job.beam, "length_penalty": _ALPHA} if job.beam > 1 else {}
 
     @torch.inference_mode()
+    def generate(ids: Any, limit: int) -> Any:
+        found = model.generate(ids, attention_mask=ids > 0, max_new_tokens=limit, **search)  # type: ignore[operator]
+        return found.tolist()
+
+    yield _in_sorted_batches(job, vocabulary, generate)
+
+
+@contextmanager
+def careful(job: Job, vocabulary: Vocabulary) -> Iterator[Translate]:
+    from benchmarks.recurrent_baseline import RecurrentBaseline
+    from transformer_torch.run_folder import RunFolder
+
+    ours, _ = RunFolder(Path(job.run)).load()
+    model = RecurrentBaseline(ours.config).eval()
+    model.adopt(ours.state_dict())
+    yield _in_sorted_batches(
+        job, vocabulary, lambda ids, _: model.search(ids, job.beam, _ALPHA, _EXTRA_LENGTH)
+    )
+
+
+def _in_sorted_batches(
+    job: Job, vocabulary: Vocabulary, generate: Callable[[Any, int], list[list[int]]]
+) -> Translate:
+    import torch
+    from torch.nn.utils.rnn import pad_sequence
+
     def translate(lines: list[str]) -> list[str]:
         sources, results = vocabulary.encode(lines), [""] * len(lines)
         order = sorted(range(len(lines)), key=lambda index: len(sources[index]))
@@ -116,14 +141,11 @@ def huggingface(job: Job, vocabulary: Vocabulary) -> Iterator[Translate]:
             places = order[start : start + job.batch]
             batch = [sources[index] for index in places]
             ids = pad_sequence(list(map(torch.tensor, batch)), batch_first=True)
-            found = model.generate(  # type: ignore[operator]
-                ids, attention_mask=ids > 0, max_new_tokens=_limit(job, batch), **search
-            )
-            for index, row in zip(places, found.tolist(), strict=True):
+            for index, row in zip(places, generate(ids, _limit(job, batch)), strict=True):
                 results[index] = vocabulary.decode(row)
         return results
 
-    yield translate
+    return translate
 
 
 def measure(job: Job) -> dict[str, float]:
@@ -142,6 +164,7 @@ def measure(job: Job) -> dict[str, float]:
         "Translator": translator,
         "ctranslate2": ctranslate2,
         "huggingface": huggingface,
+        "careful": careful,
     }
     with entrants[job.name.split()[0]](job, vocabulary) as translate:
         job.warming = False

@@ -82,6 +82,8 @@ def _run_folder(model: Model, data: Path, work: Path) -> Path:
             model.steps,
             "--vocab-size",
             model.vocab_size,
+            "--architecture",
+            model.architecture,
         )
         _tspec("train", "--train", *train, "--valid", *valid, "--out", run.path, *options)
         return run.path

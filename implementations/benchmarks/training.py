@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,9 +18,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import limit
 from benchmarks.baseline import Baseline
-from transformer_spec import PAD, PRESETS, Config
+from benchmarks.recurrent_baseline import RecurrentBaseline
+from transformer_spec import PAD, Config
 from transformer_torch import cli, hardware
 from transformer_torch.memory import keep_freed_memory
+from transformer_torch.recipe import resolve
 from transformer_torch.text import read_pairs
 from transformer_torch.training import loop
 from transformer_torch.training.corpus import Batch, Corpus
@@ -39,6 +40,7 @@ def tspec(job: Job, folder: Path) -> tuple[list[Mark], float]:
         (folder / name).write_text("\n".join(lines), "utf-8")
     # Checkpoints are off the clock anyway, and in so short a run would take most of the time.
     loop.CHECKPOINT_SHARE = 1
+    (folder / "adam.toml").write_text("recipe.optimiser = 'adam'")  # As everyone else has.
     cli.train(
         job.train,
         (folder / "s", folder / "t"),
@@ -47,6 +49,8 @@ def tspec(job: Job, folder: Path) -> tuple[list[Mark], float]:
         job.steps,
         batch_tokens=job.batch_tokens,
         vocab_size=job.vocab_size,
+        architecture=job.architecture,
+        config=folder / "adam.toml",
         device=job.device,
     )
     records = map(json.loads, (folder / "run/log.jsonl").read_text().splitlines())
@@ -65,7 +69,8 @@ def _prepared(job: Job, folder: Path) -> tuple[Config, Vocabulary, Iterator[Batc
         corpus.plan(job.batch_tokens, np.random.default_rng([0, n])) for n in itertools.count()
     )
     batches = map(corpus.batch, itertools.islice(itertools.chain.from_iterable(plans), job.steps))
-    return replace(PRESETS[job.preset], vocab_size=len(vocabulary)), vocabulary, batches
+    config, _ = resolve(job.preset, vocab_size=len(vocabulary), architecture=job.architecture)
+    return config, vocabulary, batches
 
 
 def baseline(job: Job, folder: Path) -> tuple[list[Mark], float]:
@@ -77,7 +82,9 @@ def baseline(job: Job, folder: Path) -> tuple[list[Mark], float]:
     if tuned:
         keep_freed_memory()
     config, _, batches = _prepared(job, folder)
-    model = Baseline(config).to(device)
+    model = (Baseline if job.architecture == "transformer" else RecurrentBaseline)(config).to(
+        device
+    )
     optimiser = torch.optim.Adam(model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
     marks, tokens, start = [], 0, time.time()
     for step, batch in enumerate(batches, 1):

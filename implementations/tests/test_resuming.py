@@ -135,7 +135,7 @@ def test_what_would_spoil_a_run_is_refused(train):
 
 @pytest.mark.parametrize("step", [15, 20])
 def test_weights_that_are_not_finite_reach_no_file(train, monkeypatch, step):
-    at_update(monkeypatch, step, lambda o: o.param_groups[0]["params"][1].data.fill_(torch.nan))
+    at_update(monkeypatch, step, lambda o: o[0].param_groups[0]["params"][1].data.fill_(torch.nan))
     status, said = train("run")
     assert (status, "lower peak_rate" in said) == (2, True)
     stored = list(Path("run").rglob("*.safetensors"))

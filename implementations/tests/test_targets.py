@@ -39,6 +39,8 @@ def test_the_traced_model_conforms(target):
         ("transformer", set()),
         ("label_smoothed_loss", {("LOSS-1", "float16", "fragile")}),
         ("adam", set()),
+        ("lstm_cell", set()),
+        ("bidirectional_encoder", set()),
     ],
 )
 def test_the_findings_in_torch_nn(component, expected):

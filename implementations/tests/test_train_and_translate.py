@@ -20,7 +20,7 @@ STORED = Path(__file__).parent / "stored_run_v1"
 def test_the_run_folder(run):
     settings = json.loads((run / "config.json").read_text())
     weights = load_file(run / "model.safetensors")
-    assert settings["format_version"] == 2
+    assert settings["format_version"] == 3
     assert {n: w.shape for n, w in weights.items()} == parameter_shapes(Config(**settings["model"]))
     assert len(list((run / "checkpoints").iterdir())) == 5
     log = [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]

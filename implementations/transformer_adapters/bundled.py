@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from transformer_adapters.stepping import stepwise
+from transformer_adapters import recurrent
+from transformer_adapters.stepping import every_id, stepwise
 from transformer_spec import Adapter, Block, Config, protocols
 from transformer_torch import kernels, model
 from transformer_torch.batching import Array
@@ -23,6 +23,8 @@ adapter = Adapter("torch", dtypes=("float32", "float64", "bfloat16", "float16"))
 
 adapter.component(kernels.softmax)
 adapter.component(kernels.causal_mask)
+for builder in recurrent.COMPONENTS:
+    adapter.component(builder)
 
 
 def _either(mask: Tensor | None, float_mask: Tensor | None) -> Tensor | None:
@@ -108,8 +110,7 @@ def decoder_layer(config: Config) -> Block[Call]:
 
 class _Logits(EagerCache):
     def predict(self, tokens: Array) -> tuple[Array, Array]:
-        logits = self.logits(tokens).double().cpu().numpy()
-        return logits, np.broadcast_to(np.arange(logits.shape[2]), logits.shape)
+        return every_id(self.logits(tokens))
 
 
 @adapter.component
@@ -120,7 +121,7 @@ def transformer(config: Config) -> Block[protocols.Transformer[Tensor]]:
         if not cached:
             return module.forward(source, decoder_input)
         cache = _Logits(module, source.cpu().numpy(), decoder_input.shape[1], 0)
-        logits = stepwise(cache, decoder_input.cpu().numpy(), module.config.vocab_size)
+        logits = stepwise(cache.step, decoder_input.cpu().numpy(), module.config.vocab_size)
         return torch.from_numpy(logits).to(module.embedding.table)
 
     return Block(module, call, loss=module.loss)
@@ -142,10 +143,10 @@ def learning_rate(step: int, d_model: int, warmup: int) -> float:
 
 @adapter.component
 def adam(parameter: Tensor, gradients: Sequence[Tensor], rates: Sequence[float]) -> Tensor:
-    optimiser = optimisation.make_optimiser([parameter])
+    optimiser = optimisation.adam([parameter])
     for gradient, rate in zip(gradients, rates, strict=True):
         parameter.grad = gradient
-        optimisation.update(optimiser, rate)
+        optimisation.update([optimiser], rate)
     return parameter
 
 

@@ -1,13 +1,20 @@
 """Feeding a known target through one of the bundled caches, as hard a way as a search can."""
 
 import numpy as np
+from torch import Tensor
 
 from transformer_spec import UNKNOWN
 from transformer_torch.batching import Array
-from transformer_torch.decoding.cache import Cache
+from transformer_torch.decoding.search import Step
 
 
-def stepwise(cache: Cache, decoder_input: Array, vocab_size: int) -> Array:
+def every_id(logits: Tensor) -> tuple[Array, Array]:
+    """In place of the likeliest few."""
+    values = logits.double().cpu().numpy()
+    return values, np.broadcast_to(np.arange(values.shape[2]), values.shape)
+
+
+def stepwise(step: Step, decoder_input: Array, vocab_size: int) -> Array:
     """What the cache predicts for every id, as (batch, length, vocab_size).
 
     The target shares a beam of three with two decoys. At every step it changes its place in the
@@ -23,6 +30,6 @@ def stepwise(cache: Cache, decoder_input: Array, vocab_size: int) -> Array:
             parents[:, place] = (place + 1) % beam
         place = position % beam
         tokens[:, place] = decoder_input[sentences, position]
-        values, ids = cache.step(kept, parents, tokens)
+        values, ids = step(kept, parents, tokens)
         results[sentences[:, None], position, ids[:, place]] = values[:, place]
     return results

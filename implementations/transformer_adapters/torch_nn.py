@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from transformer_spec import PAD, Adapter, Block, Config
 from transformer_torch.model import Embedding, PositionalEncoding
@@ -186,3 +187,39 @@ def adam(parameter: Tensor, gradients: Sequence[Tensor], rates: Sequence[float])
         parameter.grad, optimiser.param_groups[0]["lr"] = gradient, rate
         optimiser.step()
     return parameter
+
+
+def _cell_weights(module: nn.Module, suffix: str = "") -> Weights:
+    names = {"w_x": "weight_ih", "w_h": "weight_hh", "b_x": "bias_ih", "b_h": "bias_hh"}
+    return {ours: module.get_parameter(own + suffix).t() for ours, own in names.items()}
+
+
+@adapter.component
+def lstm_cell(d_model: int) -> Block[Call]:
+    module = nn.LSTMCell(d_model, d_model)
+    return Block(
+        module,
+        lambda x, hidden, cell: torch.cat(module(x, (hidden, cell)), -1),
+        lambda: _cell_weights(module),
+    )
+
+
+@adapter.component
+def bidirectional_encoder(d_model: int, layers: int) -> Block[Call]:
+    module = nn.LSTM(d_model, d_model, layers, batch_first=True, bidirectional=True)
+
+    def call(x: Tensor, key_mask: Tensor | None = None) -> Tensor:
+        if key_mask is None:
+            return module.forward(x)[0]
+        packed = pack_padded_sequence(x, key_mask.sum(1).cpu(), True, enforce_sorted=False)
+        return pad_packed_sequence(module(packed)[0], True, total_length=x.shape[1])[0]
+
+    def weights() -> Weights:
+        found: Weights = {}
+        for index in range(layers):
+            for direction, suffix in (("onward", ""), ("backward", "_reverse")):
+                cell = _cell_weights(module, f"_l{index}{suffix}")
+                found |= _under(f"{index}.{direction}", cell)
+        return found
+
+    return Block(module, call, weights)

@@ -39,7 +39,7 @@ def _adapter(dtype: str, *, int8: bool) -> Adapter:
             )
             runtime = Runtime(model, int8=int8, threads=1)
             cache = RuntimeCache(runtime, source, decoder_input.shape[1], vocab_size)
-            return stepwise(cache, decoder_input, vocab_size).astype(
+            return stepwise(cache.step, decoder_input, vocab_size).astype(
                 weights["embedding.table"].dtype
             )
 

@@ -40,11 +40,14 @@ def train(
     max_minutes: Annotated[float | None, Option(help="Fit the run to this much time.")] = None,
     batch_tokens: Annotated[int | None, Option(help="Tokens in an update.")] = None,
     vocab_size: Annotated[int | None, Option(help="Pieces in the joint vocabulary.")] = None,
+    architecture: Annotated[
+        str | None, Option(help="transformer (the default), bahdanau or luong.")
+    ] = None,
     seed: Annotated[int | None, Option(help="Seeds the weights, batches and dropout.")] = None,
     config: Annotated[Path | None, Option(help="TOML file of model and recipe settings.")] = None,
     device: Device = None,
 ) -> None:
-    """Train a Transformer on parallel text, one sentence a line."""
+    """Train a model on parallel text, one sentence a line."""
     with torch_extra():
         from transformer_torch.training import start, team
     settings = resolve(
@@ -54,6 +57,7 @@ def train(
         max_minutes=max_minutes,
         batch_tokens=batch_tokens,
         vocab_size=vocab_size,
+        architecture=architecture,
         seed=seed,
     )
     keep_freed_memory()

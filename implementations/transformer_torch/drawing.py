@@ -17,11 +17,12 @@ from transformer_spec import END, START, InputError
 from transformer_torch import kernels
 from transformer_torch.batching import Array
 from transformer_torch.decoding.search import Search
+from transformer_torch.model import Transformer
 from transformer_torch.translator import Translator
 
 LONGEST = 64
 """In tokens; more could not be read."""
-_CELL, _MARGIN, _MOST_PIXELS = 0.16, 0.9, 8000
+_CELL, _MARGIN, _TITLE, _MOST_PIXELS = 0.16, 0.9, 2.4, 8000
 
 
 @dataclass(frozen=True)
@@ -50,22 +51,28 @@ class _Recorder(TorchFunctionMode):
 
 @torch.no_grad()
 def attention_of(translator: Translator, sentence: str) -> tuple[str, list[Attention]]:
-    """The translation, and the three kinds of attention. A decoder row bears what it predicts."""
+    """The translation, and each kind of attention. A decoder row bears what it predicts."""
     vocabulary = translator.vocabulary
     (source,) = vocabulary.encode([sentence])
     if len(source) > LONGEST or not translator.takes_whole(sentence):
         raise InputError(f"give one sentence of 1 to {LONGEST} tokens; this has {len(source) - 1}")
     ((best,),) = translator.search([source], Search(), size=1)
     target = [*best.tokens, END][: translator.model.config.max_length]
-    given, found = [START, *target[:-1]], list[Tensor]()
-    with _Recorder(found):
-        translator.model(torch.tensor([source]), torch.tensor([given]))
-    layers = translator.model.config.layers
-    kinds = (
-        ("encoder", found[:layers], source, source),
-        ("decoder", found[layers::2], target, given),
-        ("cross", found[layers + 1 :: 2], target, source),
-    )
+    model, given = translator.model, [START, *target[:-1]]
+    ids, found = (torch.tensor([source]), torch.tensor([given])), list[Tensor]()
+    if isinstance(model, Transformer):
+        with _Recorder(found):
+            model(*ids)
+        layers = model.config.layers
+        kinds = [
+            ("encoder", found[:layers], source, source),
+            ("decoder", found[layers::2], target, given),
+            ("cross", found[layers + 1 :: 2], target, source),
+        ]
+    else:
+        with model.attention.register_forward_hook(lambda _, __, output: found.append(output[1])):
+            model(*ids)
+        kinds = [(type(model).__name__, [torch.cat(found, 1)], target, source)]
     return vocabulary.decode(best.tokens), [
         Attention(f"{name} attention", torch.stack(weights).numpy(), *map(vocabulary.pieces, sides))
         for name, weights, *sides in kinds
@@ -75,13 +82,12 @@ def attention_of(translator: Translator, sentence: str) -> tuple[str, list[Atten
 def draw(kinds: list[Attention], file_format: str) -> bytes:
     layers, heads = kinds[0].weights.shape[:2]
     heights = [layers * (len(kind.queries) * _CELL + _MARGIN) + 0.4 for kind in kinds]
-    size = heads * (max(len(kind.keys) for kind in kinds) * _CELL + _MARGIN), sum(heights)
-    # Labels are the user's text, so a dollar sign must not start a formula.
-    style: Any = {"font.family": ["DejaVu Sans", _japanese_font()], "text.parse_math": False}
-    with matplotlib.rc_context(style):
+    width = heads * (max(len(kind.keys) for kind in kinds) * _CELL + _MARGIN)
+    size = max(width, _TITLE), sum(heights)
+    with matplotlib.rc_context(style()):
         figure = Figure(figsize=size)
-        parts: Any = figure.subfigures(len(kinds), height_ratios=heights)
-        for part, kind, height in zip(parts, kinds, heights, strict=True):
+        parts: Any = figure.subfigures(len(kinds), height_ratios=heights, squeeze=False)
+        for part, kind, height in zip(parts[:, 0], kinds, heights, strict=True):
             _draw_kind(part, kind, size[0], height)
         figure.savefig(
             picture := io.BytesIO(), format=file_format, dpi=min(100, _MOST_PIXELS / max(size))
@@ -104,15 +110,16 @@ def _draw_kind(part: SubFigure, kind: Attention, width: float, height: float) ->
             )
             axes = part.add_axes(box, xticks=[], yticks=[])
             axes.imshow(kind.weights[layer, head], cmap="Blues", vmin=0, vmax=1, aspect="auto")
-            axes.set_title(f"layer {layer + 1}, head {head + 1}", size=8, y=1, pad=3)
-            for row, label in enumerate(kind.queries):
-                axes.text(-0.8, row, _label(label), size=8, ha="right", va="center")
-            for column, label in enumerate(kind.keys):
-                upright = len(_label(label)) == 1
+            if layers * heads > 1:
+                axes.set_title(f"layer {layer + 1}, head {head + 1}", size=8, y=1, pad=3)
+            for row, piece in enumerate(kind.queries):
+                axes.text(-0.8, row, label(piece), size=8, ha="right", va="center")
+            for column, piece in enumerate(kind.keys):
+                upright = len(label(piece)) == 1
                 axes.text(
                     column,
                     queries - 0.2,
-                    _label(label),
+                    label(piece),
                     size=8,
                     ha="center",
                     va="top",
@@ -120,7 +127,12 @@ def _draw_kind(part: SubFigure, kind: Attention, width: float, height: float) ->
                 )
 
 
-def _label(piece: str) -> str:
+def style() -> Any:
+    # Labels are the user's text, so a dollar sign must not start a formula.
+    return {"font.family": ["DejaVu Sans", _japanese_font()], "text.parse_math": False}
+
+
+def label(piece: str) -> str:
     return piece.removeprefix("▁") or "␣"
 
 

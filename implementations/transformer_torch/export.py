@@ -11,6 +11,7 @@ from ctranslate2.specs import TransformerSpec
 from torch import Tensor
 
 from transformer_spec import END, START, InputError
+from transformer_torch.architectures import Model
 from transformer_torch.model import Transformer
 from transformer_torch.vocabulary import Vocabulary
 
@@ -18,9 +19,11 @@ TOLERANCE = 1e-3
 """Of a token's log-probability. Float32 rounding moves one by about a hundredth of this."""
 
 
-def export(model: Transformer, vocabulary: Vocabulary, out: Path) -> float:
+def export(model: Model, vocabulary: Vocabulary, out: Path) -> float:
     """Returns the largest difference from our own model. `out` appears only if that is small."""
     config = model.config
+    if not isinstance(model, Transformer):
+        raise InputError(f"CTranslate2 runs only Transformers, and this is {config.architecture}")
     if not config.d_k == config.d_v == config.d_model / config.heads:
         raise InputError("CTranslate2 needs d_k = d_v = d_model / heads, and this model differs")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):

@@ -1,4 +1,4 @@
-"""Softmax, attention and dropout, each in the form that suits the device."""
+"""Softmax, attention, the LSTM and dropout, each in the form that suits the device."""
 
 import math
 from collections.abc import Callable
@@ -92,6 +92,28 @@ def _as_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
     occupied = (bias > -math.inf).any(-1, keepdim=True)
     return torch.where(occupied, bias, 0.0).to(dtype), occupied
+
+
+def lstm_step(x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor) -> list[Tensor]:
+    """The next hidden state and cell. `weights` are w_x, w_h and the bias."""
+    w_x, w_h, bias = weights
+    x, *state = (array.flatten(0, -2) for array in (x, hidden, cell))
+    new = torch.lstm_cell(x, state, w_x.T, w_h.T, bias, torch.zeros_like(bias))
+    return [array.view(hidden.shape) for array in new]
+
+
+def lstm_sequence(x: Tensor, hidden: Tensor, *weights: Tensor) -> Tensor:
+    """Every hidden state, from one call of oneDNN's or cuDNN's LSTM."""
+    (w_x, w_h, bias), dtype = weights, product_dtype(weights[0])
+    parts = [w_x.T, w_h.T, bias, torch.zeros_like(bias)]
+    # cuDNN wants them side by side in one buffer.
+    flat = torch.cat([part.flatten() for part in parts]).to(dtype)
+    views = torch.split(flat, [part.numel() for part in parts])
+    parts = [view.view(part.shape) for view, part in zip(views, parts, strict=True)]
+    first = hidden[None].to(dtype).contiguous()
+    state, train = (first, torch.zeros_like(first)), torch.is_grad_enabled()
+    with torch.autocast(x.device.type, enabled=False):
+        return torch.lstm(x.to(dtype), state, parts, True, 1, 0.0, train, False, True)[0]
 
 
 def dropout(x: Tensor, rate: float | Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from transformer_spec import PRESETS, Config, InputError
-from transformer_spec.config import require_count
+from transformer_spec.config import require_choice, require_count, require_flag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,7 @@ class Recipe:
     batch_tokens: int = 25_000
     max_steps: int | None = 100_000
     max_minutes: float | None = None
+    optimiser: str = "adam"
     schedule: str = "paper"
     warmup: int = 4000
     peak_rate: float | None = None
@@ -44,14 +45,16 @@ class Recipe:
         if not (type(self.weight_decay) in (int, float) and 0 <= self.weight_decay <= 1):
             raise InputError(f"weight_decay must be from 0 to 1, got {self.weight_decay!r}")
         for name in ("compile", "cuda_graphs"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise InputError(f"{name} must be true or false, got {value!r}")
+            require_flag(name, getattr(self, name))
         for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+            require_choice(name, getattr(self, name), choices)
 
 
-_CHOICES = {"schedule": ("paper", "linear"), "precision": ("auto", "float32", "bfloat16")}
+_CHOICES = {
+    "optimiser": ("adam", "muon"),
+    "schedule": ("paper", "linear"),
+    "precision": ("auto", "float32", "bfloat16"),
+}
 
 RECIPES = {
     "tiny": Recipe(
@@ -74,6 +77,10 @@ RECIPES = {
     "big": Recipe(max_steps=300_000, checkpoint_steps=600, average=20, compile=True),
 }
 
+_RECURRENT_LAYERS = {"tiny": 1, "small": 1, "base": 2, "big": 4}
+_RECURRENT_SMALL = replace(RECIPES["small"], optimiser="muon", warmup=50, peak_rate=6e-3)
+_ONLY_FOR_A_TRANSFORMER = ("compile", "cuda_graphs")
+
 
 def resolve(preset: str, file: Path | None = None, **options: Any) -> tuple[Config, Recipe]:
     """The preset, changed by a TOML file, and then by those `options` that are not None."""
@@ -87,7 +94,17 @@ def resolve(preset: str, file: Path | None = None, **options: Any) -> tuple[Conf
     if recipe.keys() & {"max_steps", "max_minutes"}:
         # The user's budget replaces the preset's, and the rate must come down within it.
         recipe = {"max_steps": None, "schedule": "linear"} | recipe
-    return _change(PRESETS[preset], model, "model"), _change(RECIPES[preset], recipe, "recipe")
+    config = _change(PRESETS[preset], model, "model")
+    unused, defaults = config.inapplicable(), RECIPES[preset]
+    if config.architecture != "transformer":
+        unused |= dict.fromkeys(_ONLY_FOR_A_TRANSFORMER, "the architecture transformer")
+        config = replace(config, layers=model.get("layers", _RECURRENT_LAYERS[preset]))
+        defaults = _RECURRENT_SMALL if preset == "small" else defaults
+        defaults = replace(defaults, compile=False, cuda_graphs=False)
+    for name in (*model, *recipe):
+        if name in unused:
+            raise InputError(f"{name} applies only to {unused[name]}; leave it out")
+    return config, _change(defaults, recipe, "recipe")
 
 
 def _read_tables(file: Path) -> dict[str, Any]:

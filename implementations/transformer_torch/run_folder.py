@@ -12,11 +12,11 @@ from torch import Tensor
 
 from transformer_spec import Config, InputError
 from transformer_torch import storage
-from transformer_torch.model import Transformer
+from transformer_torch.architectures import Model, build
 from transformer_torch.recipe import Recipe
 from transformer_torch.vocabulary import Vocabulary
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class RunFolder:
                 )
         return vocabulary
 
-    def load(self) -> tuple[Transformer, Vocabulary]:
+    def load(self) -> tuple[Model, Vocabulary]:
         if not self.path.is_dir():
             raise InputError(f"{self.path} is not a run folder: there is no such folder")
         for file in (self.config, self.tokenizer, self.weights):
@@ -143,7 +143,7 @@ class RunFolder:
                 raise InputError(f"{self.path} is not a run folder: it has no {file.name}")
         config = self.settings().model
         vocabulary, (weights, _) = self.vocabulary(config), storage.load_tensors(self.weights)
-        model = Transformer(config)
+        model = build(config)
         with storage.reading(self.weights):
             model.load_state_dict(weights)
         return model.eval(), vocabulary

@@ -13,8 +13,10 @@ import torch
 
 from transformer_spec import InputError
 from transformer_spec.config import require_count
+from transformer_torch.architectures import Model
 from transformer_torch.batching import Array, group, pad
 from transformer_torch.decoding.cache import Cache
+from transformer_torch.decoding.carried import CarriedState
 from transformer_torch.decoding.eager import EagerCache
 from transformer_torch.decoding.runtime import Runtime, RuntimeCache
 from transformer_torch.decoding.search import EXTRA_LENGTH, Hypothesis, Search, beam_search
@@ -40,7 +42,7 @@ class Translation(NamedTuple):
 
 class Translator:
     def __init__(
-        self, model: Transformer, vocabulary: Vocabulary, longest: int, *, int8: bool = False
+        self, model: Model, vocabulary: Vocabulary, longest: int, *, int8: bool = False
     ) -> None:
         self.model, self.vocabulary, self._int8 = model.eval(), vocabulary, int8
         config, self._device = model.config, model.embedding.table.device.type
@@ -48,10 +50,11 @@ class Translator:
         self._longest = max(
             2, min(longest, max(config.max_length - EXTRA_LENGTH, config.max_length // 2))
         )
-        self._traced = self._device == "cpu" and config.d_k == config.d_v
+        traceable = isinstance(model, Transformer) and config.d_k == config.d_v
+        self._traced = self._device == "cpu" and traceable
         self._runtimes: dict[int, Runtime] = {}
         if int8 and not self._traced:
-            raise InputError("int8 needs the CPU, and a model whose d_k equals its d_v")
+            raise InputError("int8 needs the CPU, and a Transformer whose d_k equals its d_v")
 
     @classmethod
     def load(
@@ -138,7 +141,9 @@ class Translator:
                     results[index] = hypotheses
         return results
 
-    def _engine(self, threads: int) -> Callable[[Array, int, int], Cache]:
+    def _engine(self, threads: int) -> Callable[[Array, int, int], Cache | CarriedState]:
+        if not isinstance(self.model, Transformer):
+            return partial(CarriedState, self.model)
         if not self._traced:
             return partial(EagerCache, self.model)
         if threads not in self._runtimes:

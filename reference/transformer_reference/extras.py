@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from transformer_reference.attention import causal_mask
+from transformer_reference.cells import Row, State, blocks, from_hidden, from_input, sigmoid
 from transformer_reference.embeddings import angles
 from transformer_reference.layers import Map, encoder_layer, no_dropout
 from transformer_reference.model import Logits, Tokens, predict, stack, stack_input
@@ -30,9 +31,7 @@ def gelu_tanh(x: Values) -> Values:
 
 
 def silu(x: Values) -> Values:
-    """x · sigmoid(x), through tanh, which cannot overflow."""
-    curve: Array = np.tanh(x / 2)
-    return x * (1 + curve) / 2
+    return x * sigmoid(x)
 
 
 def concatenated_sinusoids(
@@ -52,3 +51,20 @@ def decoder_only(
     layer = partial(encoder_layer, mask=mask, heads=config.heads, drop=drop)
     x = stack_input(weights, tokens, drop)
     return predict(weights, stack(weights, "decoder", layer, x, config.layers))
+
+
+def gru_cell(weights: Weights, x: Float[Array, "*batch n"], state: State) -> State:
+    """It has no cell, and hands on what stands in its place."""
+    hidden, unused = state
+    r_x, z_x, n_x = blocks(from_input(weights, x), 3)
+    r_h, z_h, _ = blocks(from_hidden(weights, hidden), 3)
+    new = np.tanh(n_x + after_reset(weights, hidden, sigmoid(r_x + r_h)))
+    return gru_mix(sigmoid(z_x + z_h), hidden, new), unused
+
+
+def after_reset(weights: Weights, hidden: Row, reset: Row) -> Row:
+    return blocks(from_hidden(weights, reset * hidden), 3)[2]
+
+
+def gru_mix(gate: Row, old: Row, new: Row) -> Row:
+    return gate * old + (1 - gate) * new

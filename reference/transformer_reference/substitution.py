@@ -11,14 +11,17 @@ from types import FunctionType
 from typing import Any
 
 from transformer_reference import (
+    alignment,
     attention,
     bleu,
+    cells,
     decoding,
     embeddings,
     extras,
     gradients,
     layers,
     model,
+    recurrent,
     training,
     weights,
 )
@@ -40,6 +43,9 @@ MODULES = (
     decoding,
     bleu,
     gradients,
+    cells,
+    alignment,
+    recurrent,
     extras,
 )
 

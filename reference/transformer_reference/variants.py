@@ -29,7 +29,7 @@ def reference_for(choices: Choices, beneath: Sequence[Replacement] = ()) -> Refe
 def _replacements(name: str, value: Choice) -> list[Replacement]:
     match name, value:
         case "attention_bias", _:
-            return [("project", _any_bias)]
+            return [("project", _any_bias), ("general_scores", _query_bias)]
         case "feed_forward_bias", _:
             return [("affine", _any_bias)]
         case "causal_alignment", _:
@@ -61,7 +61,8 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
             return [("embed", _plain_lookup)]
         case "embedding_tying", _:
             source = partial(_own_table, "embedding", "source_embedding")
-            return [("encode", source), ("predict", partial(_own_table, "embedding", "output"))]
+            output = partial(_own_table, "embedding", "output")
+            return [("encode", source), ("annotate", source), ("predict", output)]
         case "output_bias", _:
             return [("predict", lambda ref, paper, w, x: paper(w, x) + w["output.bias"])]
         case "output_form", _:
@@ -86,12 +87,37 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
             return [("length_penalty", lambda ref, paper, length, alpha: length**alpha)]
         case "beam_step", rule:
             return [("beam_step", _top_k_ends if rule == "top_k_ends" else _shrinking)]
+        case "cell", _:
+            return [("lstm_cell", lambda ref, paper, *args: ref.gru_cell(*args))]
+        case "cell_bias", _:
+            return [
+                ("from_input", lambda ref, paper, w, x: _any_bias(ref, paper, w, "x", x)),
+                ("from_hidden", lambda ref, paper, w, h: _any_bias(ref, paper, w, "h", h)),
+            ]
+        case "gru_reset", _:
+            return [("after_reset", lambda ref, paper, w, h, r: r * paper(w, h, np.ones(h.shape)))]
+        case "gru_update", _:
+            return [("gru_mix", lambda ref, paper, gate, old, new: paper(gate, new, old))]
+        case "score_scale", _:
+            return [("dot_scores", lambda ref, paper, q, m: paper(q, m) / math.sqrt(q.shape[-1]))]
+        case "window_centre", rule:
+            shift = 0.5 * (rule == "nearest")
+            return [("in_window", lambda ref, paper, p, *rest: paper(np.floor(p + shift), *rest))]
+        case "centre_range", _:
+            return [("predicted_centre", lambda ref, paper, w, q, length: paper(w, q, length - 1))]
     return []  # The rest change how a component is called or how it rounds, not its formulas.
 
 
 def _any_bias(ref: Reference, paper: Function, weights: Weights, role: str, x: Array) -> Any:
     product = x @ weights[f"w_{role}"]
     return product + weights[f"b_{role}"] if f"b_{role}" in weights else product
+
+
+def _query_bias(
+    ref: Reference, paper: Function, weights: Weights, query: Array, memory: Array
+) -> Any:
+    scores = paper(weights, query, memory)
+    return scores + (memory @ weights["b_q"][:, None]).mT if "b_q" in weights else scores
 
 
 def _pre_norm(

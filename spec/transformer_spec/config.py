@@ -1,5 +1,6 @@
 """The model's sizes, the presets and the rows of the paper's Table 3."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,10 +9,16 @@ from transformer_spec.errors import InputError
 PAD, UNKNOWN, START, END = range(4)
 """The reserved token ids."""
 
+CHOICES = {
+    "architecture": ("transformer", "bahdanau", "luong"),
+    "score": ("dot", "general", "concat"),
+    "window": ("global", "local-m", "local-p"),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A Transformer's hyperparameters. The defaults are the paper's base model.
+    """A model's hyperparameters. The defaults are the paper's base Transformer.
 
     `d_k` and `d_v` are independent of `d_model / heads`, as rows B of Table 3 need.
     """
@@ -27,19 +34,55 @@ class Config:
     vocab_size: int = 37_000
     learned_positions: bool = False
     max_length: int = 1024
+    architecture: str = "transformer"
+    score: str = "general"
+    window: str = "global"
+    window_radius: int = 10
+    input_feeding: bool = True
 
     def __post_init__(self) -> None:
         sizes = ("layers", "d_model", "d_ff", "heads", "d_k", "d_v", "vocab_size", "max_length")
-        for name in sizes:
+        for name in (*sizes, "window_radius"):
             require_count(name, getattr(self, name))
         for name in ("dropout", "smoothing"):
             value = getattr(self, name)
             if type(value) not in (int, float) or not 0 <= value < 1:
                 raise InputError(f"{name} must be at least 0 and below 1, got {value!r}")
-        if not isinstance(self.learned_positions, bool):
-            raise InputError(
-                f"learned_positions must be true or false, got {self.learned_positions!r}"
-            )
+        for name in ("learned_positions", "input_feeding"):
+            require_flag(name, getattr(self, name))
+        for name, choices in CHOICES.items():
+            require_choice(name, getattr(self, name), choices)
+
+    def of_attention(self) -> "Config":
+        """A recurrent model's attention has keys of width `d_k`, and `d_ff` hidden units."""
+        own = replace(self, d_k=self.d_model, d_ff=self.d_model)
+        if self.architecture == "bahdanau":
+            return replace(own, d_k=2 * self.d_model, score="concat", window="global")
+        return own
+
+    def inapplicable(self) -> dict[str, str]:
+        """The fields that have no effect on this model, and where they have one."""
+        owners = {
+            "transformer": ("d_ff", "heads", "d_k", "d_v", "learned_positions"),
+            "luong": ("score", "window", "window_radius", "input_feeding"),
+        }
+        unused = {"window_radius": "a local window"} if self.window == "global" else {}
+        return unused | {
+            name: f"the architecture {owner}"
+            for owner, names in owners.items()
+            for name in names
+            if owner != self.architecture
+        }
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false, got {value!r}")
+
+
+def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from transformer_spec.config import Config
+from transformer_spec.variants import Choice
 
 Shape = tuple[int, ...]
 
@@ -17,13 +18,13 @@ class Parameter:
     variant: tuple[str, str] | None = None
 
 
-def parameters(component: str, config: Config) -> dict[str, Parameter]:
+def parameters(component: str, config: Config, cell_kind: Choice = "lstm") -> dict[str, Parameter]:
     """Every parameter that `component` may have, under any variant."""
     d, keys, values = config.d_model, config.heads * config.d_k, config.heads * config.d_v
     table = (config.vocab_size, d)
 
     def part(name: str, of: str) -> dict[str, Parameter]:
-        return {f"{name}.{leaf}": p for leaf, p in parameters(of, config).items()}
+        return {f"{name}.{leaf}": p for leaf, p in parameters(of, config, cell_kind).items()}
 
     def sublayer(name: str, of: str) -> dict[str, Parameter]:
         bare = {key: p for key, p in part(name, of).items() if ".norm." not in key}
@@ -35,12 +36,28 @@ def parameters(component: str, config: Config) -> dict[str, Parameter]:
     def wrapping() -> dict[str, Parameter]:
         return extra(part("norm", "layer_norm"), "wrapping", "residual_and_norm")
 
+    def projections(**shapes: Shape) -> dict[str, Parameter]:
+        matrices = {f"w_{role}": Parameter(shape) for role, shape in shapes.items()}
+        biases = {f"b_{role}": Parameter(shape[1:]) for role, shape in shapes.items()}
+        return matrices | extra(biases, "attention_bias", "present")
+
+    def tables() -> dict[str, Parameter]:
+        untied = part("source_embedding", "embedding") | part("output", "embedding")
+        found = part("embedding", "embedding") | extra(untied, "embedding_tying", "untied")
+        return found | {"output.bias": Parameter(table[:1], False, ("output_bias", "present"))}
+
+    def cell(prefix: str, inputs: int) -> dict[str, Parameter]:
+        gates = d * (3 if cell_kind == "gru" else 4)
+        return {
+            f"{prefix}w_x": Parameter((inputs, gates)),
+            f"{prefix}w_h": Parameter((d, gates)),
+            f"{prefix}b_x": Parameter((gates,), True, ("cell_bias", "absent")),
+            f"{prefix}b_h": Parameter((gates,), False, ("cell_bias", "both")),
+        }
+
     match component:
         case "multi_head_attention":
-            shapes = {"q": (d, keys), "k": (d, keys), "v": (d, values), "o": (values, d)}
-            matrices = {f"w_{role}": Parameter(shape) for role, shape in shapes.items()}
-            biases = {f"b_{role}": Parameter(shape[1:]) for role, shape in shapes.items()}
-            return matrices | extra(biases, "attention_bias", "present") | wrapping()
+            return projections(q=(d, keys), k=(d, keys), v=(d, values), o=(values, d)) | wrapping()
         case "layer_norm":
             return {
                 "gain": Parameter((d,), True, ("norm_gain", "absent")),
@@ -64,11 +81,8 @@ def parameters(component: str, config: Config) -> dict[str, Parameter]:
                 found |= sublayer("cross_attention", "multi_head_attention")
             return found | sublayer("feed_forward", "feed_forward")
         case "transformer":
-            found = part("embedding", "embedding") | part("positions", "positional_encoding")
+            found = tables() | part("positions", "positional_encoding")
             found |= part("source_positions", "positional_encoding")
-            untied = part("source_embedding", "embedding") | part("output", "embedding")
-            found |= extra(untied, "embedding_tying", "untied")
-            found["output.bias"] = Parameter(table[:1], False, ("output_bias", "present"))
             for stack in ("encoder", "decoder"):
                 for index in range(config.layers):
                     found |= part(f"{stack}.{index}", f"{stack}_layer")
@@ -77,13 +91,42 @@ def parameters(component: str, config: Config) -> dict[str, Parameter]:
                     part(f"{stack}_input_norm", "layer_norm"), "embedding_norm", "present"
                 )
             return found
+        case "lstm_cell":
+            return cell("", d)
+        case "bidirectional_encoder":
+            found = {}
+            for index in range(config.layers):
+                for direction in ("onward", "backward"):
+                    found |= cell(f"{index}.{direction}.", 2 * d if index else d)
+            return found
+        case "additive_attention":
+            return projections(q=(d, config.d_ff), k=(config.d_k, config.d_ff), v=(config.d_ff, 1))
+        case "luong_attention":
+            found = parameters("additive_attention", config) if config.score == "concat" else {}
+            if config.score == "general":
+                found = projections(k=(config.d_k, d))
+                found["b_q"] = replace(found["b_k"], shape=(config.d_k,))
+            if config.window == "local-p":
+                found |= projections(p=(d, config.d_ff), u=(config.d_ff, 1))
+            found |= projections(c=(config.d_k + d, d))
+            return found | extra({"w_c": found["w_c"]}, "attentional_state", "inside")
+        case "bahdanau" | "luong":
+            found = tables() | part("encoder", "bidirectional_encoder")
+            own = replace(config, architecture=component).of_attention()
+            for name, parameter in parameters("luong_attention", own).items():
+                found |= {} if name.endswith("_c") else {f"attention.{name}": parameter}
+            fed = 2 * d if component == "bahdanau" else d * config.input_feeding
+            for index in range(config.layers):
+                found |= cell(f"decoder.{index}.", d if index else d + fed)
+            last = {"o": (4 * d, 2 * d)} if component == "bahdanau" else {"c": (2 * d, d)}
+            return found | projections(s=(d, d), **last)
     return {}
 
 
-def parameter_shapes(config: Config, component: str = "transformer") -> dict[str, Shape]:
-    """The parameters of the paper's own form of `component`."""
+def parameter_shapes(config: Config, component: str | None = None) -> dict[str, Shape]:
+    """The parameters of the spec's own form of `component`; by default, of the whole model."""
     learned = ("table", "positions.table") if config.learned_positions else ()
-    found = parameters(component, config)
+    found = parameters(component or config.architecture, config)
     return {name: p.shape for name, p in found.items() if p.default or name in learned}
 
 

@@ -8,8 +8,8 @@ Masks: `mask` (queries by keys) and `key_mask` (batch, keys) are boolean, true t
 `float_mask` is added to the scores and never comes with another mask; `causal` asks for the
 causal mask on top of the others.
 
-The protocols from `MultiHeadAttention` to `Transformer` are the `call` of a `Block`. The adapter
-gives a `Builder` for those.
+The protocols from `MultiHeadAttention` to `Transformer`, and from `LstmCell` on, are the `call`
+of a `Block`. The adapter gives a `Builder` for those.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -163,6 +163,29 @@ class Bleu(Protocol):
         """From 0 to 100. `references` holds whole translations, each as long as `hypotheses`."""
 
 
+class LstmCell(Protocol[A]):
+    def __call__(self, x: A, hidden: A, cell: A, /) -> A:
+        """Each is (batch, d_model); the new hidden state and cell come side by side.
+
+        A GRU takes the first two, and returns the new hidden state.
+        """
+
+
+class BidirectionalEncoder(Protocol[A]):
+    def __call__(self, x: A, /, *, key_mask: A | None = None) -> A:
+        """(batch, length, d_model) to (batch, length, 2 d_model)."""
+
+
+class AdditiveAttention(Protocol[A]):
+    def __call__(self, query: A, memory: A, /, *, key_mask: A | None = None) -> A:
+        """(batch, queries, d_model) and (batch, keys, d_k) to the (batch, queries, d_k) context."""
+
+
+class LuongAttention(Protocol[A]):
+    def __call__(self, query: A, memory: A, /, *, key_mask: A | None = None, step: int = 0) -> A:
+        """As additive attention. For local-m, the first query is that of position `step`."""
+
+
 PROTOCOLS: dict[str, type] = {
     "softmax": Softmax,
     "attention": Attention,
@@ -182,5 +205,11 @@ PROTOCOLS: dict[str, type] = {
     "beam_search": BeamSearch,
     "checkpoint_average": CheckpointAverage,
     "bleu": Bleu,
+    "lstm_cell": LstmCell,
+    "bidirectional_encoder": BidirectionalEncoder,
+    "additive_attention": AdditiveAttention,
+    "luong_attention": LuongAttention,
+    "bahdanau": Transformer,
+    "luong": Transformer,
 }
 """Every component, in the order of a report."""

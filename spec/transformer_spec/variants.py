@@ -41,8 +41,8 @@ def _choice(name: str, summary: str, values: Mapping[str, str]) -> Variant:
 _ALL = (
     _choice(
         "attention_bias",
-        "Biases on the projections of multi-head attention.",
-        {"absent": "none, as in the paper's formulas", "present": "any of b_q, b_k, b_v, b_o"},
+        "Biases on the projections of attention, or of a recurrent decoder.",
+        {"absent": "none, as in the paper's formulas", "present": "on any of them"},
     ),
     _choice(
         "causal_alignment",
@@ -123,7 +123,7 @@ _ALL = (
             "positions": "in the position module, before its table is added",
             "caller": "by the code that calls the embedding module",
             "logits": "nowhere at the input; the logits are divided by it",
-            "absent": "nowhere; only beside learned positions, which find their own scale",
+            "absent": "nowhere; in a recurrent model, or beside learned positions",
         },
     ),
     _choice(
@@ -195,6 +195,51 @@ _ALL = (
             "top_k_ends": "only an END among the top k finishes; the best k others live",
             "shrinking": "the top k are kept, and each END takes a place for good",
         },
+    ),
+    _choice("cell", "The recurrent cell.", {"lstm": "four gates and a cell", "gru": "three gates"}),
+    _choice(
+        "cell_bias",
+        "A recurrent cell's biases.",
+        {"single": "b_x", "both": "b_x and b_h, as in cuDNN and PyTorch", "absent": "none"},
+    ),
+    _choice(
+        "gru_reset",
+        "What a GRU's reset gate multiplies.",
+        {"state": "h, as published", "product": "h W_h + b_h, as in cuDNN and PyTorch"},
+    ),
+    _choice(
+        "gru_update",
+        "What a GRU's update gate does when it is open.",
+        {"keeps": "it keeps the old state", "replaces": "it takes the new one, as Bahdanau writes"},
+    ),
+    _choice(
+        "directions",
+        "How a bidirectional encoder combines its two outputs.",
+        {"joined": "side by side", "summed": "their sum"},
+    ),
+    _choice(
+        "score_scale",
+        "A factor on Luong's dot and general scores.",
+        {"none": "1", "root_d": "1 / √d, as in the Transformer"},
+    ),
+    _choice(
+        "window_centre",
+        "Where local-p's window is centred. The Gaussian is centred on p itself.",
+        {
+            "exact": "on p",
+            "floor": "on p rounded down, as in Luong's code",
+            "nearest": "on p rounded",
+        },
+    ),
+    _choice(
+        "centre_range",
+        "What multiplies the sigmoid that predicts local-p's centre.",
+        {"S": "the sentence's length", "S-1": "its last position, as in Luong's code"},
+    ),
+    _choice(
+        "attentional_state",
+        "Where tanh(W_c [c; h]) is computed.",
+        {"outside": "by the decoder", "inside": "by the attention module, which returns it"},
     ),
     _choice(
         "matmul_precision",

@@ -15,16 +15,23 @@ from transformer_conformance.binding.pins import SKIP, Pin, advice
 from transformer_conformance.binding.pointwise import WITHIN_A_MODEL, bind_pointwise
 from transformer_conformance.binding.positions import bind_causal_mask, bind_positions
 from transformer_conformance.binding.recipe import Recipe, Subject
+from transformer_conformance.binding.recurrent.attention import bind_alignment
+from transformer_conformance.binding.recurrent.cell import bind_cell
+from transformer_conformance.binding.recurrent.decoder import bind_decoder
+from transformer_conformance.binding.recurrent.encoder import bind_encoder
 from transformer_conformance.binding.schedule import bind_schedule
 from transformer_conformance.binding.search import bind_search
 from transformer_conformance.binding.softmax import bind_softmax
 from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.discovery.definitions import Definition
 from transformer_conformance.discovery.kinds import (
+    ALIGNING,
     ATTENDING,
     BEYOND_THE_PAPER,
     KIND_OF,
+    NAMED_ALIGNING,
     OTHER_MODELS,
+    RECURRENT,
     kind_of,
     says,
     words,
@@ -51,6 +58,11 @@ _BINDERS: dict[str, Callable[[Subject, Arrangements], Binding]] = {
     "beam_search": bind_search,
     "checkpoint_average": bind_average,
     "bleu": bind_bleu,
+    "lstm_cell": bind_cell,
+    "bidirectional_encoder": bind_encoder,
+    ALIGNING: bind_alignment,
+    "bahdanau": bind_decoder,
+    "luong": bind_decoder,
 }
 
 _OTHER_LIBRARIES = {"tensorflow", "keras", "jax", "flax", "haiku", "mxnet", "paddle", "mlx"}
@@ -112,6 +124,8 @@ class Binder:
         if pinned := self._pin(definition).component:
             return None if pinned == SKIP else KIND_OF.get(pinned, pinned)
         kind = kind_of(definition)
+        if kind == ATTENDING and self._serves_a_recurrent_model(definition):
+            return ALIGNING
         # With no model to be checked through, an embedding's own table of positions still can be.
         sinusoids = kind == "embedding" and {"sin", "cos"} <= definition.mentions
         return "positional_encoding" if sinusoids else kind
@@ -127,9 +141,7 @@ class Binder:
 
     def _bind(self, definition: Definition) -> Binding | Entry | str:
         kind, pinned = self.kinds[definition], self._pin(definition).component
-        if not pinned and says(BEYOND_THE_PAPER, [definition.name]):
-            return "not from the paper"
-        if kind == ATTENDING and not pinned and self._serves_another_model(definition):
+        if not pinned and kind not in RECURRENT and says(BEYOND_THE_PAPER, [definition.name]):
             return "not from the paper"
         parts = [self.kinds.get(part) for part in definition.uses]
         if kind == "embedding" and not pinned and "positional_encoding" in parts:
@@ -155,14 +167,16 @@ class Binder:
         except Exception as error:
             return self._unbound(definition, kind, error)
 
-    def _serves_another_model(self, definition: Definition) -> bool:
-        """Attention with no heads that scores through tanh, or is written for a recurrent model."""
+    def _serves_a_recurrent_model(self, definition: Definition) -> bool:
+        """Attention with no heads that says so, scores through tanh, or lies beside an RNN."""
         if says(r"heads?\b", definition.all_mentions):
             return False
+        if says(NAMED_ALIGNING, [definition.name]):
+            return True
         neighbours = {name for d in self._all if d.file == definition.file for name in d.mentions}
-        return "tanh" in definition.mentions or bool(
-            says(OTHER_MODELS, neighbours) and not re.search(r"sqrt|0\.5|scale", definition.code)
-        )
+        steps = {"hidden", "encoder_outputs"} <= definition.mentions
+        unscaled = steps or not re.search(r"sqrt|0\.5|scale", definition.code)
+        return "tanh" in definition.mentions or bool(says(OTHER_MODELS, neighbours) and unscaled)
 
     def _covering(self, definition: Definition) -> str:
         """A bound model that contains it or, for a function that builds one, the class itself."""
@@ -211,7 +225,9 @@ class Binder:
                 f"binding stopped: {error}; {advice(definition.name, 'component', SKIP)}"
             )
         component = self._pin(definition).component or kind
-        if component == ATTENDING:
+        if component == ALIGNING:
+            component = "luong_attention" if "luong" in name else "additive_attention"
+        elif component == ATTENDING:
             layer = "decoder_layer" if "decoder" in name else "encoder_layer"
             plain = re.search("dot|scale", name) or not definition.is_class
             component = "attention" if plain else "multi_head_attention"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
-from transformer_conformance.discovery.kinds import ATTENDING, words
+from transformer_conformance.discovery.kinds import ATTENDING, RECURRENT, words
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,15 @@ _SIZES: list[tuple[str, tuple[str, ...]]] = [
     (rf"({_N} ?)?{_WIDTH}|(\w+ )+{_WIDTH}|c|e|k|nx|n state", ("d_model", "d_ff")),
     (r"batch( size)?|bs|bsz", ("one",)),
 ]
-_FOR_KIND = {
+_IN_A_RECURRENT_MODEL: list[tuple[str, tuple[str, ...]]] = [
+    (r"method|score|(att\w*|scor\w*|align\w*) (type|method|model|mode|fn|func\w*)", ("score",)),
+    (r".*window.*|radius", ("window_radius",)),
+    (r"embedding|embed|emb\w* (layer|module)", ("embedding",)),
+    (r".*vocab.*", ("vocab_size",)),
+    (rf"(?!.*(drop|batch|max|seq)).*(\b{_WIDTH}\b|hid).*", ("d_model",)),
+]
+_FOR_KIND: dict[str, list[tuple[str, tuple[str, ...]]]] = {
+    **dict.fromkeys(RECURRENT, _IN_A_RECURRENT_MODEL),
     "label_smoothed_loss": [
         (r".*smooth\w*( \w+)?|eps\w*|alpha|ls|e", ("smoothing",)),
         (r"confidence", ("confidence",)),
@@ -84,7 +92,8 @@ _FOR_KIND = {
         (r"model|net|transformer", ("model",)),
     ],
 }
-_GUESSES = {
+_GUESSES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(RECURRENT, ("d_model",)),
     "layer_norm": ("d_model", "shape"),
     "feed_forward": ("d_model", "d_ff"),
     "embedding": ("d_model", "vocab_size"),
@@ -142,7 +151,7 @@ def setting_roles(parameter: Parameter, kind: str) -> list[str | Fixed] | None:
     name, default = parameter.name, parameter.default
     required = default is Parameter.empty
     if is_flag(parameter):
-        if matches(r"scaled?( emb\w*)?|.*smooth.*|batch first", name):
+        if matches(r"scaled?( emb\w*)?|.*smooth.*|batch first|bidir\w*", name):
             return [Fixed(True)]  # The spec's own choice, where the code leaves it open.
         return [*(usual_values(name) or [Fixed(False)])] if required else None
     if matches(CONFIG, name) and kind != "learning_rate" and (required or default is None):
@@ -150,7 +159,7 @@ def setting_roles(parameter: Parameter, kind: str) -> list[str | Fixed] | None:
     if matches(_SCALE, name) and kind == ATTENDING and default is not None:
         return [*([] if required else [Fixed(default)]), "root_d_k", "inverse_root_d_k"]
     roles = size_roles(name, kind)
-    usual = [] if roles[:1] in (("smoothing",), ("dropout",), ("pad",)) else usual_values(name)
+    usual = [] if {"smoothing", "dropout", "pad", "score"} & {*roles[:1]} else usual_values(name)
     if required:
         return [*(usual or roles), *[Fixed(None)] * (roles == ("dropout",))]
     if usual or not roles or not _may_replace(default, roles, name):
@@ -162,8 +171,8 @@ def setting_roles(parameter: Parameter, kind: str) -> list[str | Fixed] | None:
 
 def _may_replace(default: object, roles: tuple[str, ...], name: str) -> bool:
     """A default is the author's choice. It gives way only to a value of its own sort."""
-    if roles[0] in ("device", "ratio"):
-        return roles[0] == "device"
+    if roles[0] in ("device", "ratio", "score"):
+        return roles[0] == "device" or (roles[0] == "score" and isinstance(default, str))
     if roles[0] in ("dropout", "keep_rate", "zero", "smoothing", "confidence", "alpha"):
         return isinstance(default, int | float)  # With None, dropout is as often a module.
     if len(roles) == 1:

@@ -29,7 +29,8 @@ _DERIVED: dict[str, Callable[["Sizes"], Any]] = {
     "shape": lambda s: [s["d_model"]],
     "device": lambda s: s.device,
 }
-ROLES = (*sorted(CONFIG_FIELDS - {"d_v", "learned_positions"} | _DERIVED.keys()), *_CONSTANTS)
+_NO_ROLES = {"d_v", "learned_positions", "architecture", "window", "input_feeding"}
+ROLES = (*sorted(CONFIG_FIELDS - _NO_ROLES | _DERIVED.keys()), *_CONSTANTS)
 
 
 class Sizes:

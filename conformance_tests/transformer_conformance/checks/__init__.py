@@ -1,19 +1,35 @@
 """The checks, one module for each chapter of the spec."""
 
+from types import ModuleType
+
 from transformer_conformance.checks import (
+    alignment,
     attention,
     beam,
     bleu,
+    cells,
     dropout,
     embeddings,
     layers,
     model,
+    recurrent,
     softmax,
     training,
 )
 from transformer_spec.protocols import PROTOCOLS
 
-_CHAPTERS = (softmax, attention, layers, embeddings, model, dropout, training, beam, bleu)
+_CHAPTERS: tuple[ModuleType, ...] = (
+    softmax,
+    attention,
+    layers,
+    embeddings,
+    model,
+    dropout,
+    training,
+    beam,
+    bleu,
+)
+_CHAPTERS += (cells, alignment, recurrent)
 _BY_NAME = {component.name: component for chapter in _CHAPTERS for component in chapter.COMPONENTS}
 
 COMPONENTS = {name: _BY_NAME[name] for name in PROTOCOLS}

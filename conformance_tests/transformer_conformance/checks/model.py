@@ -1,7 +1,8 @@
 """The whole model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from transformer_conformance.oracle.budget import OUTPUT_UNITS
 from transformer_conformance.strategies import draw_config, draw_scale, draw_weights
 from transformer_conformance.trial import Trial
 from transformer_reference.substitution import Reference
-from transformer_spec import END, PAD, UNKNOWN, Block
+from transformer_spec import END, PAD, UNKNOWN, Block, Config
 from transformer_spec.variants import Choices
 
 _LENGTH = ("batch", "length")
@@ -68,8 +69,14 @@ def _draw(trial: Trial) -> Case:
         trial, least_width=LEAST_WIDTH, even=True, layers=layers, vocab_size=vocabulary
     )
 
+    return draw_sentences(trial, batch, config)
+
+
+def draw_sentences(trial: Trial, batch: int, config: Config) -> Case:
+    draw, stacks = trial.draw, trial.choices.get("stacks", "both")
+
     def tokens(axis: str, padding: str) -> Array:
-        ids = trial.rng.integers(END + 1, vocabulary, (batch, draw.size(axis, 5)))
+        ids = trial.rng.integers(END + 1, config.vocab_size, (batch, draw.size(axis, 5)))
         return np.where(draw_padding(trial, batch, ids.shape[1], padding), ids, PAD)
 
     # Implementations rightly differ on the positions that follow a pad, so a case that is
@@ -101,7 +108,7 @@ def _draw(trial: Trial) -> Case:
     )
 
 
-def _invoke(block: Block[Any], case: Case, arity: int, keywords: Mapping[str, Any]) -> Any:
+def invoke(block: Block[Any], case: Case, arity: int, keywords: Mapping[str, Any]) -> Any:
     if block.loss and "target" in case.arguments:
         return block.loss(*case.arguments.values())
     return call_block(block, case, arity, keywords)
@@ -111,17 +118,21 @@ def _formula(ref: Reference, case: Case, choices: Choices) -> Any:
     weights, config, given = case.weights, case.config, case.arguments
     if choices.get("stacks") == "encoder_only":
         return ref.encode(weights, given["source"], config)
-    tokens = ref.shift_right(given["target"]) if "target" in given else given["decoder_input"]
     if "source" in given:
-        logits = ref.transformer(weights, given["source"], tokens, config)
+        forward = partial(ref.transformer, weights, given["source"], config=config)
     else:
-        logits = ref.decoder_only(weights, tokens, config)
-    if "target" in given:
-        return ref.label_smoothed_loss(logits, given["target"], given["smoothing"])
-    return logits
+        forward = partial(ref.decoder_only, weights, config=config)
+    return logits_or_loss(ref, case, forward)
 
 
-def _sight(trial: Trial, case: Case) -> dict[str, Array]:
+def logits_or_loss(ref: Reference, case: Case, forward: Callable[[Array], Any]) -> Any:
+    if "target" not in case.arguments:
+        return forward(case["decoder_input"])
+    logits = forward(ref.shift_right(case["target"]))
+    return ref.label_smoothed_loss(logits, case["target"], case["smoothing"])
+
+
+def sight(trial: Trial, case: Case) -> dict[str, Array]:
     batch, length = case.size("batch"), case.size("length")
     found = {}
     if "decoder_input" in case.arguments:
@@ -173,6 +184,35 @@ _GAPS: Regime = {**_SEVERAL, "length": [4, 5], "target pads": ["left", "inner"]}
 _LOSS: Regime = {**DISTINCT, "smoothing": [0.1, 0.3]}
 _DECODER = _has("decoder")
 
+CACHE = Check(
+    "MOD-2",
+    _cache_agrees,
+    [_SEVERAL],
+    [needs.takes("cached"), _DECODER],
+    dtypes="every",
+    effort=0.5,
+)
+PADS = Check(
+    "MOD-3",
+    _pads_are_unseen,
+    [{**_SEVERAL, "pads": [where]} for where in ("right", "left", "inner")],
+    [_has("encoder")],
+    effort=0.5,
+)
+LOSS = Check(
+    "MOD-4",
+    general.matches_reference,
+    [_LOSS],
+    [_has_loss, _DECODER],
+    after_formula=True,
+    telling=[{**_LOSS, "padding": ["right"]}],
+)
+PADDING = replace(masking.PADDING, needs=(), effort=1)
+CAUSAL = Check("MSK-4", masking.unseen_future, [_SEVERAL, _GAPS], [_DECODER], weight_free=True)
+CAUSAL_GRADIENT = Check(
+    "MSK-5", _future_gets_no_gradient, [{**_SEVERAL, "batch": [1]}], [_DECODER, needs.gradients]
+)
+
 COMPONENTS = [
     Component(
         name="transformer",
@@ -188,8 +228,8 @@ COMPONENTS = [
             "positional_encoding",
             "label_smoothed_loss",
         ),
-        invoke=_invoke,
-        sight=_sight,
+        invoke=invoke,
+        sight=sight,
         structure=_stacks,
         evident=_output_form,
         searches=[
@@ -208,37 +248,7 @@ COMPONENTS = [
             general.gradients({**_DEEP, **general.WIDE}, effort=0.25),
             general.LEARNS,
             general.paths({**_DEEP, "heads": [2, 4]}, effort=0.25),
-            Check(
-                "MOD-2",
-                _cache_agrees,
-                [_SEVERAL],
-                [needs.takes("cached"), _DECODER],
-                dtypes="every",
-                effort=0.5,
-            ),
-            Check(
-                "MOD-3",
-                _pads_are_unseen,
-                [{**_SEVERAL, "pads": [where]} for where in ("right", "left", "inner")],
-                [_has("encoder")],
-                effort=0.5,
-            ),
-            Check(
-                "MOD-4",
-                general.matches_reference,
-                [_LOSS],
-                [_has_loss, _DECODER],
-                after_formula=True,
-                telling=[{**_LOSS, "padding": ["right"]}],
-            ),
-            replace(masking.PADDING, needs=(), effort=1),
-            Check("MSK-4", masking.unseen_future, [_SEVERAL, _GAPS], [_DECODER], weight_free=True),
-            Check(
-                "MSK-5",
-                _future_gets_no_gradient,
-                [{**_SEVERAL, "batch": [1]}],
-                [_DECODER, needs.gradients],
-            ),
+            *(CACHE, PADS, LOSS, PADDING, CAUSAL, CAUSAL_GRADIENT),
             *dropout.IN_LAYERS,
             general.DECLARED,
         ],

@@ -8,10 +8,15 @@ from transformer_conformance.discovery.definitions import Definition
 ATTENDING = "attending"
 """Attention, multi-head attention or a layer; its parameters then show which."""
 
+ALIGNING = "aligning"
+"""Bahdanau's attention or Luong's."""
+NAMED_ALIGNING = r"\b(bahdanau|luong|additive)\b"
+
 KIND_OF = dict.fromkeys(
     ("attention", "multi_head_attention", "encoder_layer", "decoder_layer"), ATTENDING
-)
+) | dict.fromkeys(("additive_attention", "luong_attention"), ALIGNING)
 """The components whose kind is not their own name."""
+RECURRENT = (ALIGNING, "lstm_cell", "bidirectional_encoder", "bahdanau", "luong")
 
 _ATTENTION = r"attention|attn|atten\b|\bmha\b|\bmhsa\b|\bmsa\b|\bsdpa\b|multi ?head"
 _BUILT_IN = {"MultiheadAttention", "Transformer"}
@@ -90,6 +95,8 @@ def kind_of(definition: Definition) -> str | None:
         or re.match(r"def \w+\(\)", definition.code)
     ):
         return None
+    if definition.is_class and (recurrent := _recurrent(definition)):
+        return recurrent
     attends = _attends(definition)
     for kind, pattern in _BY_NAME.items():
         if re.search(pattern, name) and not (attends and kind in ("feed_forward", "embedding")):
@@ -107,6 +114,19 @@ def kind_of(definition: Definition) -> str | None:
     if re.search(r"^(make|build|create|get) .*(model|transformer|gpt)$", name):
         return "transformer"
     return ATTENDING if re.search(rf"({_ATTENTION}|layer|block)( \w+)?$", name) else None
+
+
+def _recurrent(definition: Definition) -> str | None:
+    name, mentions = words(definition.name), definition.mentions
+    if re.fullmatch(r"((my|custom|naive|manual|simple|basic) )?(lstm|gru) ?cell", name):
+        return "lstm_cell"
+    if not mentions & {"LSTM", "GRU", "LSTMCell", "GRUCell"} or "torch" not in definition.packages:
+        return None
+    if (author := re.search("bahdanau|luong", name)) and "decoder" in name:
+        return author[0]
+    two_ways = says(r"bidirectional|^flip$", mentions) and mentions & {"LSTM", "GRU"}
+    alone = re.search(r"encoder|^bi ?(lstm|gru|rnn)$", name) and "decoder" not in name
+    return "bidirectional_encoder" if two_ways and alone else None
 
 
 def _is_callable(definition: Definition) -> bool:

@@ -34,10 +34,15 @@ def _keys_by_reshape(ref: Reference, paper: Function, query: Any, key: Any, *res
     return paper(query, key.reshape(*key.mT.shape).mT, *rest)
 
 
-def _softmax_over(axis: int, ref: Reference, paper: Function, scores: Any, mask: Any = None) -> Any:
+def softmax_over(axis: int, ref: Reference, paper: Function, scores: Any, mask: Any = None) -> Any:
     """Like the code that it stands for, this gives NaN along an axis that is all masked."""
     scores = ref.apply_mask(scores, mask).swapaxes(axis, -1)
     return np.exp(scores - ref.log_sum_exp(scores)).swapaxes(axis, -1)
+
+
+def _softmax_over_one(ref: Reference, paper: Function, scores: Any, mask: Any = None) -> Any:
+    """An axis of size 1, such as that of a recurrent decoder's only query."""
+    return 1 + 0 * ref.apply_mask(scores, mask)
 
 
 def _scale_by(
@@ -125,7 +130,7 @@ FAULTS = (
         "softmax",
         "softmax runs over another axis than that of the keys (§3.2.1)",
         "name the last axis in the call",
-        each("softmax", *(partial(_softmax_over, axis) for axis in (-2, -3, 0))),
+        each("softmax", *(partial(softmax_over, axis) for axis in (-2, -3, 0)), _softmax_over_one),
     ),
     Fault(
         "keys-reshaped",

@@ -39,8 +39,10 @@ _MASKED = (
     "encoder_layer",
     "decoder_layer",
     "transformer",
+    "additive_attention",
+    "luong_attention",
 )
-_FORMULAS = ("SMX-1", "ATT-1", "MHA-1", "ENC-1", "DEC-1", "MOD-1")
+_FORMULAS = ("SMX-1", "ATT-1", "MHA-1", "ENC-1", "DEC-1", "MOD-1", "BAH-1", "LUO-1")
 
 
 def _fill_overflows(seen: Evidence) -> bool:

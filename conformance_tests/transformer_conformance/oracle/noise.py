@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.dtypes import FLOAT32, Array, DType
-from transformer_conformance.oracle.wrapper import Wrapper
+from transformer_conformance.oracle.wrapper import STEPS, Wrapper
 from transformer_reference.substitution import Function, Reference, Replacement
 from transformer_reference.training import BETA_2
 
@@ -111,8 +111,8 @@ class Noisy(Wrapper):
             return NotImplemented
         values = _aligned(inputs)
         result = ufunc(*values)
-        if ufunc is np.equal:
-            return result[0]  # The reference compares only with infinity, which has no noise.
+        if ufunc in STEPS:
+            return result[0]
         if ufunc in _EXACT:
             return self.holding(result)
         if ufunc is np.matmul:
@@ -129,6 +129,11 @@ class Noisy(Wrapper):
     ) -> Any:
         if function is np.where:
             return self.holding(np.where(*_aligned(args)))
+        if function is np.concatenate:
+            parts = [x.value if isinstance(x, Noisy) else x[None] for x in args[0]]
+            runs = max(map(len, parts))
+            parts = [np.broadcast_to(x, (runs, *x.shape[1:])) for x in parts]
+            return self.holding(np.concatenate(parts, _own_axis(options["axis"])))
         axes = np.atleast_1d(options.get("axis", range(len(self.shape))))
         options = {**options, "axis": tuple(map(_own_axis, axes))}
         if function is np.max:

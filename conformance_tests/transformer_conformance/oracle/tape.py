@@ -6,12 +6,13 @@ composite and every variant has gradients, with an error budget of their own.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from transformer_conformance.dtypes import Array
-from transformer_conformance.oracle.wrapper import Wrapper
+from transformer_conformance.oracle.wrapper import STEPS, Wrapper
 from transformer_reference.substitution import Function, Reference, Replacement
 
 Backward = Callable[[Any], Sequence[Any]]
@@ -65,16 +66,23 @@ class Taped(Wrapper):
     def swapaxes(self, first: int, second: int) -> "Taped":
         return self._unary(self.value.swapaxes(first, second), lambda g: g.swapaxes(first, second))
 
-    def __getitem__(self, ids: Array) -> "Taped":
-        """Rows of a table."""
-        chosen = np.equal.outer(np.arange(self.shape[0]), ids.ravel()).astype(float)
-        return self._unary(self.value[ids], lambda g: chosen @ g.reshape(ids.size, -1))
+    def __getitem__(self, index: Any) -> "Taped":
+        if isinstance(index, np.ndarray):  # Rows of a table, which may repeat.
+            chosen = np.equal.outer(np.arange(self.shape[0]), index.ravel()).astype(float)
+            return self._unary(self.value[index], lambda g: chosen @ g.reshape(index.size, -1))
+        origin = np.full(self.shape, -1)
+        origin[index] = np.arange(origin[index].size).reshape(origin[index].shape)
+        return self._unary(
+            self.value[index], lambda g: np.where(origin >= 0, g.reshape(-1)[origin], 0.0)
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options:
             return NotImplemented
         values = [_untaped(x) for x in inputs]
         result, a, b = ufunc(*values), values[0], values[-1]
+        if ufunc in STEPS:
+            return result
         if ufunc is np.maximum and b == 0:
             slope = self.tape.relu_slope(a)
             return self._unary(result, lambda g: np.where(slope, g, 0.0))
@@ -85,6 +93,7 @@ class Taped(Wrapper):
             np.multiply: lambda g: (g * b, g * a),
             np.divide: lambda g: (g / b, -g * result / b),
             np.matmul: lambda g: (g @ b.mT, a.mT @ g),
+            np.exp: lambda g: (g * result,),
             np.tanh: lambda g: (g * (1 - result * result),),
         }
         return self.tape.record(result, inputs, rules[ufunc]) if ufunc in rules else NotImplemented
@@ -92,6 +101,8 @@ class Taped(Wrapper):
     def __array_function__(
         self, function: Callable[..., Any], types: object, args: Any, options: Any
     ) -> Any:
+        if function is np.concatenate:
+            return self._joined(args[0], options["axis"])
         result = function(*map(_untaped, args), **options)
         if function is np.sum:
             kept = np.sum(np.empty(self.shape, bool), options.get("axis"), keepdims=True).shape
@@ -102,6 +113,15 @@ class Taped(Wrapper):
                 result, args[1:], lambda g: (np.where(condition, g, 0), np.where(condition, 0, g))
             )
         return NotImplemented
+
+    def _joined(self, parts: Sequence[Any], axis: int) -> "Taped":
+        edges = np.cumsum([0, *(x.shape[axis] for x in parts)])
+        after = [slice(None)] * (-1 - axis)
+        return self.tape.record(
+            np.concatenate([_untaped(x) for x in parts], axis=axis),
+            parts,
+            lambda g: [g[..., start:end, *after] for start, end in pairwise(edges)],
+        )
 
 
 def _untaped(x: Any) -> Any:

@@ -5,6 +5,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+STEPS = {np.equal, np.less_equal, np.greater_equal, np.floor}
+"""Their results are plain arrays: a case is judged only where rounding cannot move them."""
+
 
 class Wrapper(NDArrayOperatorsMixin):
     """Not an ndarray subclass, which `where` and `asarray` would strip without a sound."""

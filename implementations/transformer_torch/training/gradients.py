@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from transformer_spec import InputError
+from transformer_torch.architectures import Model
 from transformer_torch.hardware import can_compile, has_fast_bfloat16
 from transformer_torch.loss import CrossEntropy
 from transformer_torch.model import DecoderLayer, Dropout, EncoderLayer, Transformer
@@ -20,7 +21,7 @@ _CPU_PIECE = 2048
 """More is no faster, and a CPU that runs out of memory gets no second try."""
 
 
-def compile_parts(model: Transformer) -> None:
+def compile_parts(model: Model) -> None:
     """Layers of one class share their code, so each class is compiled once."""
     for module in model.modules():
         if isinstance(module, EncoderLayer | DecoderLayer):
@@ -33,7 +34,7 @@ class Gradients:
     """Each member of the team takes its share of a batch in pieces of `piece_tokens`."""
 
     def __init__(
-        self, model: Transformer, recipe: Recipe, team: Team, say: Callable[[str], None]
+        self, model: Model, recipe: Recipe, team: Team, say: Callable[[str], None]
     ) -> None:
         self._model, self._team, self._say = model, team, say
         self._parameters, self._on_gpu = list(model.parameters()), team.device.type == "cuda"
@@ -87,7 +88,7 @@ class Gradients:
             self.piece_tokens = (rows + 1) // 2 * length
             self._say(f"out of memory: taking each batch in pieces of {self.piece_tokens:,} tokens")
 
-    def losses(self, model: Transformer, batch: Batch, smoothing: float) -> Iterator[Tensor]:
+    def losses(self, model: Model, batch: Batch, smoothing: float) -> Iterator[Tensor]:
         """The summed loss of each piece."""
         for inputs, count in self._pieces(batch):
             yield self._loss(model, smoothing, *inputs) * count
@@ -116,16 +117,18 @@ class Gradients:
         rows = max(1, self.piece_tokens // max(batch.source.shape[1], batch.target.shape[1]))
         count = -(-len(batch.source) // rows)
         for piece in (batch[start::count] for start in range(count)):
+            sides = [piece.source, piece.target]
+            packs = self._on_gpu and isinstance(self._model, Transformer)
+            inputs = [
+                torch.from_numpy(x).contiguous() for x in ([pack(*sides)] if packs else sides)
+            ]
             if self._on_gpu:
                 # From pinned memory the host need not wait, and prepares the next batch meanwhile.
-                packed = torch.from_numpy(pack(piece.source, piece.target)).pin_memory()
-                inputs = [packed.to(self._team.device, non_blocking=True)]
-            else:
-                inputs = [torch.from_numpy(x).contiguous() for x in (piece.source, piece.target)]
+                inputs = [x.pin_memory().to(self._team.device, non_blocking=True) for x in inputs]
             yield inputs, piece.target_tokens
 
-    def _loss(self, model: Transformer, smoothing: float, *inputs: Tensor) -> Tensor:
+    def _loss(self, model: Model, smoothing: float, *inputs: Tensor) -> Tensor:
         with torch.autocast(self._team.device.type, torch.bfloat16, enabled=self.mixed):
-            if self._on_gpu:
+            if self._on_gpu and isinstance(model, Transformer):
                 return packed_loss(model, inputs[0], smoothing)
             return model.loss(inputs[0], inputs[1], smoothing)

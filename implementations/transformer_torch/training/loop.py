@@ -12,14 +12,14 @@ from torch import Tensor
 
 from transformer_spec import InputError
 from transformer_torch import storage
-from transformer_torch.model import Transformer
+from transformer_torch.architectures import Model, build
 from transformer_torch.run_folder import RunFolder
 from transformer_torch.training import state
 from transformer_torch.training.corpus import Batch, Corpus, Files
 from transformer_torch.training.display import Display
 from transformer_torch.training.gradients import Gradients
 from transformer_torch.training.monitor import Monitor
-from transformer_torch.training.optimisation import average, learning_rate, make_optimiser, update
+from transformer_torch.training.optimisation import average, learning_rate, make_optimisers, update
 from transformer_torch.training.team import Team
 
 _LOG_STEPS, _FIRST_LOGS = 20, (1, 2, 4, 8, 16)
@@ -41,9 +41,9 @@ class Trainer:
             Corpus(run.corpus / name, settings.longest) for name in ("train", "valid")
         )
         torch.manual_seed(self.recipe.seed)
-        self.model = Transformer(settings.model).to(team.device)
-        self.optimiser = make_optimiser(self.model.parameters(), self.recipe.weight_decay)
-        self.progress = state.restore(run, self.model, self.optimiser, display.say)
+        self.model = build(settings.model).to(team.device)
+        self.optimisers = make_optimisers(self.model, self.recipe)
+        self.progress = state.restore(run, self.model, self.optimisers, display.say)
         self.gradients = Gradients(self.model, self.recipe, team, display.say)
         self.monitor = Monitor(run, valid_files, str(team.device), display)
         self._epoch = started - 60 * self.progress.minutes
@@ -95,7 +95,7 @@ class Trainer:
                 torch.manual_seed(int(seeds.generate_state(1)[0]))
                 recent.append((self.gradients.compute(batch), batch.target_tokens))
                 rate = learning_rate(recipe, self.model.config.d_model, progress.step, spent)
-                update(self.optimiser, rate)
+                update(self.optimisers, rate)
                 progress.target_tokens += batch.target_tokens
 
                 minutes = (time.monotonic() - self._epoch) / 60
@@ -159,7 +159,7 @@ class Trainer:
 
     def _save(self) -> None:
         self.progress.piece_tokens = self.gradients.piece_tokens
-        state.save(self.run, self.model, self.optimiser, self.progress)
+        state.save(self.run, self.model, self.optimisers, self.progress)
 
     def _checkpoint(self) -> None:
         """It follows the saving of the state, so a run that resumes there repeats it."""
@@ -177,7 +177,7 @@ class Trainer:
                 paths.append(path)
             except InputError as error:
                 self.display.say(str(error))
-        model = Transformer(self.model.config).to(self.team.device)
+        model = build(self.model.config).to(self.team.device)
         for count in range(2, len(paths) + 1):
             model.load_state_dict(average(storage.load_tensors(p)[0] for p in paths[-count:]))
             loss = self._validate(model, f"the mean of the last {count} checkpoints")
@@ -185,7 +185,7 @@ class Trainer:
         self.monitor.finished()
 
     @torch.no_grad()
-    def _validate(self, model: Transformer, origin: str) -> float:
+    def _validate(self, model: Model, origin: str) -> float:
         """The unsmoothed loss per token; the best weights so far are saved."""
         model.eval()
         total, tokens = torch.zeros((), device=self.team.device), 0

@@ -3,27 +3,41 @@
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from transformer_torch.recipe import Recipe
+from transformer_torch.training.muon import Muon
 
 _RISE = 0.25
 """The share of a budget by which the linear schedule has peaked, and from which it falls."""
 
 
-def make_optimiser(parameters: Iterable[Tensor], decay: float = 0.0) -> torch.optim.AdamW:
-    """Without decay, this is Adam."""
+def adam(parameters: Iterable[Tensor], decay: float = 0.0) -> Optimizer:
+    """Without decay, this is the paper's."""
     return torch.optim.AdamW(
         parameters, betas=(0.9, 0.98), eps=1e-9, weight_decay=decay, fused=True
     )
 
 
-def update(optimiser: torch.optim.Optimizer, rate: float) -> None:
+def make_optimisers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
+    """Muon takes the matrices that map states to states, and leaves the rest to Adam."""
+    if recipe.optimiser == "adam":
+        return [adam(model.parameters(), recipe.weight_decay)]
+    matrices, rest = list[Tensor](), list[Tensor]()
+    for name, parameter in model.named_parameters():
+        is_map = parameter.ndim == 2 and min(parameter.shape) > 1 and not name.endswith("table")
+        (matrices if is_map else rest).append(parameter)
+    return [adam(rest, recipe.weight_decay), Muon(matrices, recipe.weight_decay)]
+
+
+def update(optimisers: Iterable[Optimizer], rate: float) -> None:
     """Apply the gradients at `rate`, and clear them."""
-    for group in optimiser.param_groups:
-        group["lr"] = rate
-    optimiser.step()
-    optimiser.zero_grad()
+    for optimiser in optimisers:
+        for group in optimiser.param_groups:
+            group["lr"] = rate
+        optimiser.step()
+        optimiser.zero_grad()
 
 
 def learning_rate(recipe: Recipe, d_model: int, step: int, spent: float) -> float:

@@ -1,17 +1,16 @@
 """All that a run needs to go on as if it had never stopped."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
-import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from transformer_spec import InputError
 from transformer_torch import storage
-from transformer_torch.model import Transformer
 from transformer_torch.run_folder import RunFolder
-
-_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
 @dataclass
@@ -34,11 +33,12 @@ class Progress:
 
 
 def save(
-    run: RunFolder, model: Transformer, optimiser: torch.optim.Optimizer, progress: Progress
+    run: RunFolder, model: nn.Module, optimisers: Sequence[Optimizer], progress: Progress
 ) -> None:
     tensors = dict(model.state_dict())
     for name, parameter in model.named_parameters():
-        tensors |= {f"{name}:{key}": optimiser.state[parameter][key] for key in _MOMENTS}
+        for optimiser in optimisers:
+            tensors |= {f"{name}:{key}": x for key, x in optimiser.state.get(parameter, {}).items()}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise InputError(f"the weights are not finite by step {progress.step}; lower peak_rate")
     progress.log_bytes = run.log.stat().st_size
@@ -46,7 +46,7 @@ def save(
 
 
 def restore(
-    run: RunFolder, model: Transformer, optimiser: torch.optim.Optimizer, say: Callable[[str], None]
+    run: RunFolder, model: nn.Module, optimisers: Sequence[Optimizer], say: Callable[[str], None]
 ) -> Progress:
     """From the newest state that is whole."""
     for path in reversed(run.states.paths()):
@@ -58,11 +58,15 @@ def restore(
             say(str(error))
             continue
         model.load_state_dict({name: tensors[name] for name in model.state_dict()})
-        moments = {
-            index: {key: tensors[f"{name}:{key}"].clone() for key in _MOMENTS}
-            for index, (name, _) in enumerate(model.named_parameters())
-        }
-        optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
+        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for label, tensor in tensors.items():
+            name, _, key = label.partition(":")
+            if key:
+                moments[id(model.get_parameter(name))][key] = tensor.clone()
+        for optimiser in optimisers:
+            own = (p for group in optimiser.param_groups for p in group["params"])
+            found = {index: moments[id(parameter)] for index, parameter in enumerate(own)}
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": found})
         return progress
     # The first state is written before any weights, so starting afresh would overwrite results.
     if run.weights.exists():
