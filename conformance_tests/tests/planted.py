@@ -65,6 +65,19 @@ FAULTS = {
     "LUO-1": ["wide gaussian", "scores sharpened"],
     "LUO-2": ["scores sharpened"],
     "LUO-3": ["queried by the past", "nothing fed"],
+    "KER-1": ["groups tiled"],
+    "KER-2": ["scale twice"],
+    "KER-3": ["alibi reversed"],
+    "KER-4": ["window wide"],
+    "KER-5": ["cap last"],
+    "KER-6": ["packing leaks"],
+    "KER-7": ["cap last"],
+    "ROT-1": ["offset lost"],
+    "RMS-1": ["rms centred"],
+    "GLU-1": ["no gate"],
+    "LLM-1": ["groups tiled"],
+    "LLM-2": ["chunks not causal"],
+    "CKP-1": ["scale by d_k"],
 }
 """Faults of `zoo`, by the requirement that each breaks in every component that has it."""
 
@@ -80,7 +93,10 @@ PARTICULAR = {
 INSTEAD = {
     **{("bidirectional_encoder", name): ["reads padding"] for name in ("MSK-2", "MSK-3")},
     **{(model, "MOD-3"): ["reads padding"] for model in ("bahdanau", "luong")},
-    **{(model, "MSK-4"): ["future seen"] for model in ("bahdanau", "luong")},
+    **{(model, "MSK-4"): ["future seen"] for model in ("bahdanau", "luong", "rotary_decoder")},
+    ("rotary_decoder", "MOD-2"): ["offset lost"],
+    **{("checkpoint", name): ["reads padding"] for name in ("MSK-2", "MSK-3")},
+    ("checkpoint", "MSK-4"): ["mask ignored"],
 }
 """Where a component has no place for the usual fault."""
 
@@ -146,6 +162,10 @@ DECLARED = {
     "luong_attention": {"score_scale": "root_d"},
     "bahdanau": {"cell_bias": "both"},
     "luong": {"embedding_gain": "absent"},
+    "rotary": {"rotary_pairs": "halves"},
+    "rms_norm": {"rms_gain": "one_plus"},
+    "gated_feed_forward": {"gate_activation": "gelu"},
+    "rotary_decoder": {"head_norm": "present"},
 }
 """For GEN-10: the implementation takes the variant, and the user declares the spec's choice."""
 

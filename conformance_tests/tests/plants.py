@@ -1,4 +1,4 @@
-"""Every catalogued fault, planted by editing the text of `specimens/paper.py` or `recurrent.py`.
+"""Every catalogued fault, planted by editing the text of a file in `specimens`.
 
 A fault that needs a part which those files lack is planted in `zoo`, behind its adapter.
 """
@@ -47,6 +47,7 @@ feed_forward, loss, mask = map(_in, ("FeedForward", "label_smoothed_loss", "caus
 cell, additive, local = (
     _in(name, "recurrent.py") for name in ("LSTMCell", "BahdanauAttention", "LuongLocalAttention")
 )
+kernel, llama, rms = (_in(name, "modern.py") for name in ("flash_attention", "Llama", "RMSNorm"))
 
 SCALE = " / math.sqrt(query.size(-1))"
 FILL = "scores.masked_fill(~mask & alive, -math.inf)"
@@ -284,4 +285,19 @@ PLANTS = {
     ),
     "query-not-current": _in("LuongDecoder", "recurrent.py")("attention(h,", "attention(state[0],"),
     "feeding-lost": Plant("luong", in_zoo="nothing fed"),
+    "groups-tiled": kernel("repeat_interleave(groups, 2)", "repeat(1, 1, groups, 1)"),
+    "scale-argument-misused": kernel("(softmax_scale or q", "(q"),
+    "alibi-reversed": kernel("scores - alibi", "scores + alibi"),
+    "window-off-by-one": Plant("attention", in_zoo="window wide"),
+    "cap-after-mask": kernel(
+        "torch.tanh(scores / softcap)",
+        "torch.tanh(scores.masked_fill(hidden, -torch.inf) / softcap)\n        hidden = hidden & False",
+    ),
+    "packing-leaks": Plant("attention", in_zoo="packing leaks"),
+    "rotary-offset-lost": Plant("rotary", in_zoo="offset lost"),
+    "rotary-pairs-mixed": llama(".repeat(1, 2)", ".repeat_interleave(2, 1)"),
+    "rotary-one-sided": llama("rotate(k)", "k"),
+    "rms-centred": rms("x.pow(2).mean(-1,", "x.var(-1, False,"),
+    "rms-sum": rms("x.pow(2).mean(", "x.pow(2).sum("),
+    "gate-misplaced": _in("SwiGLU", "modern.py")("value * F.silu(gate)", "F.silu(value * gate)"),
 }

@@ -29,6 +29,7 @@ CORRECT = [
     *(f"numpy_styles.py:{name}" for name in ("multi_head_attention", "EncoderBlock")),
     *(f"paper.py:{name}" for name in ("LayerNorm", "PositionalEncoding", "label_smoothed_loss")),
     "model_styles.py:GPT",
+    *(f"modern.py:{name}" for name in ("flash_attention", "RMSNorm", "SwiGLU", "Llama")),
     *(
         f"recurrent.py:{name}"
         for name in ("LSTMCell", "Encoder", "BahdanauAttention", "Attn", "LuongLocalAttention")

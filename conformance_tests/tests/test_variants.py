@@ -42,6 +42,12 @@ SHOWS_IN = {
     "window_centre": ["luong_attention"],
     "centre_range": ["luong_attention"],
     "attentional_state": ["luong_attention"],
+    "rotary_pairs": ["rotary"],
+    "rotary_base": ["rotary"],
+    "rms_gain": ["rms_norm"],
+    "gate_activation": ["gated_feed_forward"],
+    "gate_bias": ["gated_feed_forward"],
+    "head_norm": ["rotary_decoder"],
 }
 SHOWS_IN_BINDING = (
     *("output_projection", "wrapping", "embedding_norm", "norm_gain", "output_form"),
@@ -49,6 +55,7 @@ SHOWS_IN_BINDING = (
 )
 """`test_binding.py` and `test_recurrent.py` try these."""
 NUMBERS = {"norm_eps": [1e-5, 2.5e-4, 1e-12, 0.0], "rate_factor": [2.0, 0.7]}
+NUMBERS["rotary_base"] = [500_000.0, 1000.0]
 
 MODERN = {
     "norm_placement": "pre",

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
+import zoo_modern
 import zoo_recurrent
 from transformer_spec import Adapter, Block
 from transformer_spec.variants import VARIANTS
@@ -108,5 +109,6 @@ def build(fault=None, style=None, **variants):
         "checkpoint_average": checkpoint_average,
         "bleu": lambda hypotheses, references: bleu(o, hypotheses, references),
         **zoo_recurrent.components(o),
+        **zoo_modern.components(o),
     }
     return adapter

@@ -1,15 +1,16 @@
-"""The conformance suite: `verify` returns a report, and `conformance_tests` gives pytest tests."""
+"""The suite: `verify` gives a report, `conformance_tests` pytest tests, `diff` a layer."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from transformer_conformance.porting.live import diff
     from transformer_conformance.runner import verify
     from transformer_conformance.testing import conformance_tests
 
-__all__ = ["conformance_tests", "verify"]
+__all__ = ["conformance_tests", "diff", "verify"]
 
-_HOMES = {"verify": "runner", "conformance_tests": "testing"}
+_HOMES = {"verify": "runner", "conformance_tests": "testing", "diff": "porting.live"}
 
 
 def __getattr__(name: str) -> object:

@@ -1,11 +1,12 @@
 """One component of the implementation under test, called with NumPy arrays."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from transformer_conformance.cases import Case
+from transformer_conformance.cases import ANY_SIZE, Case
 from transformer_conformance.component import Component
 from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.entry import Entry
@@ -36,12 +37,23 @@ TRAINING = Path("in training mode", training=True)
 NO_GRADIENTS = Path("in evaluation mode without gradients", gradients=False)
 WEIGHTS = Path("when the attention weights are requested", keyword="need_weights")
 CACHED = Path("one position at a time", gradients=False, keyword="cached")
+CHUNKED = Path("three positions at a time", gradients=False, keyword="chunked")
+OTHER_BACKEND = Path("with the other attention back end", keyword="other_backend")
 
-_FLAGS = ("causal", "need_weights", "cached")
+_FLAGS = ("causal", "need_weights", "cached", "chunked", "other_backend", "grouped")
 
 
 class Candidate:
-    def __init__(self, component: Component, entry: Entry, library: Library) -> None:
+    def __init__(
+        self,
+        component: Component,
+        entry: Entry,
+        library: Library,
+        held: Mapping[str, Sequence[int]] = {},
+        thrifty: bool = False,
+    ) -> None:
+        """`held` gives the only sizes of some axes. `thrifty` asks for few shapes of cases."""
+        self.held, self.thrifty = held, thrifty
         if isinstance(entry.make, Exception):
             raise entry.make
         self.component, self.library, self.entry, self._make = component, library, entry, entry.make
@@ -50,8 +62,8 @@ class Candidate:
         needed = () if entry.name else component.fields or ()
         self._taken = () if component.fields is None else read_fields(entry.make, needed)
         self.fields = CONFIG_FIELDS if "config" in self._taken else frozenset(self._taken)
-        heads = SAMPLE.heads if "heads" in self.fields else entry.heads
-        d_k = max(2, SAMPLE.d_model // heads)
+        heads = held.get("heads", [SAMPLE.heads])[0] if "heads" in self.fields else entry.heads
+        d_k = held.get("d_k", [max(2, held.get("d_model", [SAMPLE.d_model])[0] // heads)])[0]
         sample = replace(
             SAMPLE, heads=heads, d_model=heads * d_k, d_k=d_k, d_v=d_k, d_ff=4 * heads * d_k
         )
@@ -64,7 +76,9 @@ class Candidate:
         """How its parameters differ from the spec's, if they do at every size."""
         self.unmatched = bool(entry.unmatched or entry.flaw)
         """Whether the reference cannot be given its weights."""
-        if not self.unmatched:
+        if component.keeps_weights:
+            self.unmatched = not block.trained
+        elif not self.unmatched:
             self.flaw = self.parameter_fault(self.fitted(sample)) or ""
             self.unmatched = bool(self.flaw)
 
@@ -143,7 +157,9 @@ class Instance:
             output = self.library.numpy(native)
         except (TypeError, ValueError) as error:
             raise Violation(f"returns {type(native).__name__}, not an array") from error
-        if output.shape != shape:
+        if len(output.shape) != len(shape) or any(
+            size not in (own, ANY_SIZE) for own, size in zip(output.shape, shape, strict=True)
+        ):
             raise Raised("returns the wrong shape", f"got {output.shape}, expected {shape}")
         return output
 
@@ -152,23 +168,26 @@ class Instance:
     ) -> tuple[Array, dict[str, Array]]:
         """The output, and the gradient of Σ(output · upstream). What is not reached gets zeros."""
         library, natives = self.library, self.natives(case)
-        inputs = {}
-        for name in case.leaves().keys() & case.arguments.keys():
-            inputs[name], natives[name] = library.watch(natives[name])
-        native = self.call(case, natives, path)
+        inputs = {
+            name: natives[name] for name in sorted(case.leaves().keys() & case.arguments.keys())
+        }
+        native, pullback = library.differentiate(
+            self.block.module, inputs, lambda given: self.call(case, {**natives, **given}, path)
+        )
         output = self.read(native, upstream.shape)
-        own = library.parameters(self.block.module)
-        leaves = [*inputs.values(), *own.values()]
         with target_code(_excuse(case)):
-            seed = library.array(upstream, self.dtype, strided=case.strided)
-            found = library.gradients(native, seed, leaves)
-        values = [
-            np.zeros(tuple(leaf.shape)) if gradient is None else library.numpy(gradient)
-            for leaf, gradient in zip(leaves, found, strict=True)
-        ]
-        gradients = dict(sorted(zip(inputs, values, strict=False)))
-        gradients |= self._map.to_spec(dict(zip(own, values[len(inputs) :], strict=True)))
-        return case.judged(output), gradients
+            of_inputs, of_own = pullback(library.array(upstream, self.dtype, strided=case.strided))
+
+        def read(leaves: Mapping[str, Any], found: Mapping[str, Any]) -> dict[str, Array]:
+            return {
+                name: np.zeros(tuple(x.shape))
+                if found[name] is None
+                else library.numpy(found[name])
+                for name, x in leaves.items()
+            }
+
+        own = self._map.to_spec(read(library.parameters(self.block.module), of_own))
+        return case.judged(output), read(inputs, of_inputs) | own
 
 
 def _excuse(case: Case) -> str:

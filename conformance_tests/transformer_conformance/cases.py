@@ -10,6 +10,7 @@ from transformer_conformance.dtypes import Array
 from transformer_spec import Config
 
 Axes = tuple[str, ...]
+ANY_SIZE = -1
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,32 @@
 """`tspec verify`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from transformer_conformance.outputs import Html, Json, Junit, Outputs
 from transformer_spec import InputError
-from transformer_spec.report_file import check_report_path
 
 Names = list[str] | None
+Expect = Annotated[Names, Option(metavar="NAME=VALUE", help="Declare a variant.")]
+Strict = Annotated[bool, Option("--strict", help="Exit 1 on variant and fragile too.")]
+
+
+def assignments(option: str, items: Names) -> dict[str, str]:
+    for item in items or ():
+        if "=" not in item:
+            raise InputError(f"--{option} takes NAME=VALUE, not {item!r}")
+    return dict(item.split("=", 1) for item in items or ())
 
 
 def verify(
     target: Annotated[
         str | None,
-        Argument(help="A file, notebook, folder or module, with :Name or without; or torch.nn."),
+        Argument(
+            help="A file, notebook, folder, module, run, hf:NAME, or a name such as torch.nn."
+        ),
     ] = None,
     component: Annotated[Names, Option(metavar="NAME", help="Only this component.")] = None,
     check: Annotated[Names, Option(metavar="ID", help="Only this requirement.")] = None,
@@ -24,10 +34,13 @@ def verify(
     device: Annotated[str | None, Option(help="cpu (the default) or cuda.")] = None,
     profile: Annotated[str, Option(help="quick, standard or thorough.")] = "standard",
     seed: Annotated[int, Option(help="The same seed gives the same cases.")] = 0,
-    expect: Annotated[Names, Option(metavar="NAME=VALUE", help="Declare a variant.")] = None,
-    strict: Annotated[bool, Option("--strict", help="Exit 1 on variant and fragile too.")] = False,
+    shape: Annotated[Names, Option(metavar="AXIS=N,...", help="The only sizes of an axis.")] = None,
+    expect: Expect = None,
+    strict: Strict = False,
     timeout: Annotated[float, Option(min=0.1, help="Seconds after which a call has hung.")] = 30,
-    json_file: Annotated[Path | None, Option("--json", help="Also write the report here.")] = None,
+    json_file: Json = None,
+    junit: Junit = None,
+    html: Html = None,
 ) -> None:
     """Check an implementation against the spec; by default, the bundled PyTorch model.
 
@@ -36,13 +49,14 @@ def verify(
     from transformer_conformance.settings import Settings, declarations
     from transformer_conformance.worker import Worker
 
-    check_report_path(json_file, "spec_version")
+    outputs = Outputs(json_file, junit, html)
     # The bundled model is not the user's, so their project's declarations are not about it.
-    expected, pins = declarations(Path("pyproject.toml")) if target else ({}, {})
-    for item in expect or ():
-        name, equals, expected[name] = item.partition("=")
-        if not equals:
-            raise InputError(f"--expect takes NAME=VALUE, not {item!r}")
+    declared = declarations(Path("pyproject.toml")) if target else {}
+    declared["expect"] = declared.get("expect", {}) | assignments("expect", expect)
+    declared["shape"] = declared.get("shape", {}) | {
+        axis: [int(size) if size.strip().isdecimal() else size for size in sizes.split(",")]
+        for axis, sizes in assignments("shape", shape).items()
+    }
     settings = Settings(
         components=component or (),
         checks=[name.upper() for name in check or ()],
@@ -50,9 +64,8 @@ def verify(
         device=device,
         profile=profile,
         seed=seed,
-        expect=expected,
         strict=strict,
-        bind=pins,
+        **declared,
     )
     with Worker(target, settings) as worker:
         # These load while the worker starts.
@@ -62,7 +75,6 @@ def verify(
 
         console = Console(soft_wrap=True)
         report = worker.report(timeout, lambda done: console.print(render_component(done)))
-    if json_file:
-        json_file.write_text(json.dumps(report.to_json(), indent=2) + "\n", encoding="utf-8")
+    outputs.write(report)
     console.print(render_summary(report))
     raise typer.Exit(report.exit_code)

@@ -36,8 +36,10 @@ class Check:
     is_formula: bool = False
     after_formula: bool = False
     """It compares with the reference, so under a wrong formula it would blame the wrong thing."""
-    after: str = ""
-    """Another requirement that it presumes."""
+    after: Sequence[str] = ()
+    """Other requirements that it presumes."""
+    features: Sequence[str] = ()
+    """It belongs to an extension, and is left out unless the candidate takes one of these."""
     weight_free: bool = False
     """It holds whatever the weights mean, and in attention that knows about positions too."""
     telling: Sequence[Regime] = ()
@@ -88,6 +90,10 @@ class Component:
     """Reads the fields that a builder does not take from what it built; by default, as sizes."""
     structure: Callable[[Candidate], Choices] | None = None
     """The variants that its signature or its parameters settle, beyond the optional parameters."""
+    implied: Sequence[str] = ()
+    """Those of them that go without saying, and are not reported."""
+    keeps_weights: bool = False
+    """It is a trained model, which the suite neither resizes nor overwrites."""
     evident: Callable[[Trial], Choices] | None = None
     """The variants that one output shows, whatever its weights."""
     searches: Sequence[Search] = ()

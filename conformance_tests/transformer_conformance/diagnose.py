@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from transformer_conformance.candidate import Candidate
-from transformer_conformance.component import Check, Regime
+from transformer_conformance.component import Check, Component, Regime
 from transformer_conformance.faults import FAULTS
 from transformer_conformance.faults.fault import Form
 from transformer_conformance.identify import free_variants
@@ -43,11 +43,7 @@ def diagnose(
     choices: Choices,
     parts: Sequence[Diagnosis],
 ) -> Diagnosis | None:
-    """A beam search that adds one fault or changes one variant at a time.
-
-    It also starts from what is known of the component's `parts`. The caller has to confirm the
-    result on fresh cases.
-    """
+    """The caller has to confirm the result on fresh cases."""
     component = candidate.component
     free = [name for name in free_variants(candidate, choices) if name in choices]
     searches = [
@@ -57,9 +53,21 @@ def diagnose(
         *check.telling,
         *(regime for search in searches[:1] for regime in search.probes),
     ]
-    probes = Probes(regimes, make_trial)
-    if not probes.seen:
-        return None
+    probes = Probes.of(regimes, make_trial)
+    return search_faults(probes, component, choices, free, parts) if probes.seen else None
+
+
+def search_faults(
+    probes: Probes,
+    component: Component,
+    choices: Choices,
+    free: Sequence[str],
+    parts: Sequence[Diagnosis],
+) -> Diagnosis | None:
+    """A beam search that adds one fault or changes one of the `free` variants at a time.
+
+    It also starts from what is known of the component's `parts`.
+    """
     start = Diagnosis(choices)
     known = {
         n: value

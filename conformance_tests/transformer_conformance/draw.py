@@ -11,6 +11,8 @@ _T = TypeVar("_T")
 
 DISTINCT: Regime = {"sizes": ["distinct"]}
 """Every size is 2 or more and unlike the others, so that no two axes can be confused."""
+_USUAL = {"batch": 2, "queries": 3, "heads": 4, "source": 4, "length": 5, "keys": 5, "d_k": 6}
+_USUAL |= {"d_v": 7, "d_model": 8, "d_ff": 9}
 
 
 class Draw:
@@ -24,12 +26,19 @@ class Draw:
         self._choose, self._regime = choose, regime
         self.sizes: list[int] = []
         self.picks: dict[str, Any] = {}
+        self._held: Regime = {}
+        self._thrifty = self._least = False
         self.rng = np.random.default_rng([seed, choose(99)])
+
+    def confine(self, held: Regime, thrifty: bool) -> None:
+        """`held` sizes overrule all others. If `thrifty`, sizes are the usual ones or the least."""
+        self._held, self._thrifty = held, thrifty
+        self._least = thrifty and not self._regime and not self._choose(2)
 
     def pick(self, label: str, options: Sequence[_T]) -> _T:
         """One of `options`, among those that the regime lists, if it lists any of them."""
         wanted = [option for option in self._regime.get(label, ()) if option in options]
-        return self._among(label, wanted or options)
+        return self._among(label, self._held.get(label) or wanted or options)
 
     def directed(self, label: str, usual: _T) -> _T:
         """`usual`, unless the regime asks for something else."""
@@ -37,11 +46,18 @@ class Draw:
 
     def size(self, label: str, most: int, least: int = 1, step: int = 1) -> int:
         options: Sequence[int] = range(least, max(most, least) + 1, step)
-        if label in self._regime:
+        if label in self._held:
+            options = self._held[label]
+        elif label in self._regime:
             options = self._regime[label]
         elif "sizes" in self._regime:
             wider = range(least, least + 20 * step, step)
             options = [n for n in wider if n > 1 and n not in self.sizes][:2]
+        if self._thrifty:
+            fixed_by = label in self._held or label in self._regime
+            allowed = options if fixed_by else range(least, least + 20 * step, step)
+            usual = (n for n in allowed if n >= _USUAL.get(label, 0) and not self._least)
+            options = [next(usual, allowed[0])]
         self.sizes.append(self._among(label, options))
         return self.sizes[-1]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from transformer_spec import Block
 from transformer_spec.variants import Choices
 
 
@@ -34,3 +35,5 @@ class Entry:
     """Why a wrong output that no catalogued fault explains may be the binding's own mistake."""
     doubt: str = ""
     """What binding left open. It can still fail, but it cannot conform."""
+    adopt: Callable[[Any, int], tuple[Block[Any], Mapping[str, str]]] | None = None
+    """For a model: takes a live instance and its heads, and also gives where its norms are."""

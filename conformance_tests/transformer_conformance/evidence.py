@@ -50,6 +50,8 @@ class Experiments:
         )
 
     def matches(self, regime: Regime, form: Form) -> bool:
+        if self.candidate.unmatched:
+            return False
         formula = next(check for check in self.candidate.component.checks if check.is_formula)
         explanation = replace(self._known, faults=self._known.faults + form)
         return self._passes(replace(formula, regimes=[regime]), self._dtype, explanation)

@@ -1,7 +1,7 @@
 """One component of one target: binding it, naming its variants and running its checks."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from transformer_conformance.component import Check
 from transformer_conformance.draw import Draw
 from transformer_conformance.dtypes import DTYPES, judged_as
 from transformer_conformance.entry import Entry
+from transformer_conformance.exhibits import grid_of, inputs_of
 from transformer_conformance.explore import Counterexample, Exploration, explore
 from transformer_conformance.findings import Raised, Unverifiable, Violation
 from transformer_conformance.identify import identify
@@ -56,21 +57,31 @@ class Examination:
         self._dtypes: list[str | None] = [*usable] or [None]
         self.main_dtype = self._dtypes[0]
 
+    @property
+    def name(self) -> str:
+        """Of the definition, or of one adapter among several."""
+        several = len(self.target.adapters) > 1
+        return self.entry.target.rpartition(":")[2] if several else self.entry.name
+
     def jobs(self) -> list[Job]:
         wanted = self.settings.checks
         checks = [c for c in self.component.checks if not wanted or c.requirement in wanted]
         if not (self.expected and self.expected.keys() & self.choices.keys()):
             checks = [c for c in checks if not c.only_if_declared]
+        checks = [c for c in checks if not c.features or self._takes(c.features)]
         claimed: list[str | None] = [dtype for dtype in self._dtypes if dtype in self._claimed]
         dtypes = {"main": self._dtypes[:1], "claimed": claimed, "every": self._dtypes}
         return [(check, dtype) for check in checks for dtype in dtypes[check.dtypes]]
+
+    def _takes(self, features: Sequence[str]) -> bool:
+        return isinstance(self._candidate, Candidate) and self._candidate.takes(*features)
 
     def report(self) -> ComponentReport:
         results = tuple(self.result(*job) for job in self.jobs())
         return ComponentReport(
             component=self.component.name,
             target=self.entry.target,
-            name=self.entry.name,
+            name=self.name,
             doubt=self.entry.unmatched or self.entry.doubt,
             conventions=self._conventions(),
             variants=self.departures,
@@ -97,7 +108,7 @@ class Examination:
 
     @property
     def departures(self) -> Choices:
-        choices = self.blame.choices
+        choices = {n: v for n, v in self.blame.choices.items() if n not in self.component.implied}
         return {n: value for n, value in choices.items() if value != VARIANTS[n].default}
 
     @property
@@ -136,7 +147,10 @@ class Examination:
     def _candidate(self) -> Candidate | Exception:
         try:
             with quiet(), step(self._name), self.library.seeded(0):
-                return Candidate(self.component, self.entry, self.library)
+                thrifty = self.library.compiles and self.settings.profile != "thorough"
+                return Candidate(
+                    self.component, self.entry, self.library, self.settings.held, thrifty
+                )
         except Exception as error:
             return error
 
@@ -232,9 +246,9 @@ class Examination:
             return f"in other dtypes, being unverified in {main}"
         if dtype != main and self._is_broken(check, main):
             return f"in other dtypes, being broken in {main}"
-        earlier = [other for other, _ in self.jobs() if other.requirement == check.after]
-        if earlier and self.result(earlier[0], main).finding:
-            return f"{check.after} must hold first"
+        for earlier, _ in self.jobs():
+            if earlier.requirement in check.after and self.result(earlier, main).finding:
+                return f"{earlier.requirement} must hold first"
         presumes = check.after_formula or (self.entry.tentative and not check.weight_free)
         if candidate.unmatched or check.is_formula or not presumes:
             return None
@@ -272,6 +286,8 @@ class Examination:
             note=note,
             cause=cause,
             excused=bool(violation.excuse),
+            inputs=inputs_of(example.case),
+            errors=grid_of(violation.errors),
         )
 
     def _conventions(self) -> dict[str, object]:

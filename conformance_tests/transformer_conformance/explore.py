@@ -11,6 +11,7 @@ import hypothesis
 from hypothesis import HealthCheck, Phase, strategies
 from hypothesis.configuration import set_hypothesis_home_dir
 
+from transformer_conformance.cases import Case
 from transformer_conformance.component import Check, Regime
 from transformer_conformance.draw import Draw
 from transformer_conformance.findings import Raised, Uninformative, Violation
@@ -25,6 +26,7 @@ class Counterexample:
     picks: dict[str, object]
     order: tuple[int, int]
     """Smaller is simpler."""
+    case: Case | None = None
 
 
 @dataclass
@@ -93,7 +95,7 @@ def _explore_regime(
                 found.uninformative = "it raises at the sizes tried"
                 return
             example = Counterexample(
-                violation, trial.draw.picks, (sum(trial.draw.sizes), sum(indices))
+                violation, trial.draw.picks, (sum(trial.draw.sizes), sum(indices)), trial.last
             )
             if violation.excuse:
                 found.excused = _simpler(found.excused, example)

@@ -1,17 +1,27 @@
 """The ways in which a check can end other than by passing."""
 
+from typing import Any
+
 
 class Violation(Exception):
     """The implementation breaks the requirement under test.
 
     `excuse` says why this case lies outside what MUST holds on. `detail` gives the numbers.
     `fault` is the catalogue's name for it, where the observation itself is the diagnosis.
+    `errors` is each element's error, as a multiple of its budget.
     """
 
     def __init__(
-        self, message: str, detail: str = "", *, excuse: str = "", fault: str = ""
+        self,
+        message: str,
+        detail: str = "",
+        *,
+        excuse: str = "",
+        fault: str = "",
+        errors: Any = None,
     ) -> None:
         super().__init__(message)
+        self.errors = errors
         self.message, self.detail, self.excuse, self.fault = message, detail, excuse, fault
 
 

@@ -63,7 +63,9 @@ def identify(
     choices = structural_choices(candidate) | dict(inherited)
     if candidate.unmatched:
         return choices
-    runs = (d for d in dtypes if Probes([{}], partial(probe, candidate, choices, d, expected)).seen)
+    runs = (
+        d for d in dtypes if Probes.of([{}], partial(probe, candidate, choices, d, expected)).seen
+    )
     dtype = next(runs, dtypes[-1])
     make_trial = partial(probe, candidate, choices, dtype, expected)
     if component.evident:
@@ -79,9 +81,11 @@ def identify(
         for name in names:
             value = expected.get(name, VARIANTS[name].default)
             choices[name] = value if value in searchable(name, value) else VARIANTS[name].default
-        probes = Probes(search.probes, make_trial)
+        probes = Probes.of(search.probes, make_trial)
         on_cuda = candidate.library.device.startswith("cuda")
-        choices |= _explain(probes, search, Explanation(dict(choices)), names, on_cuda).choices
+        choices |= explain_by_variants(
+            probes, search, Explanation(dict(choices)), names, on_cuda
+        ).choices
     if component.observe:
         with suppress(Violation, Uninformative):  # The checks will report it.
             choices |= component.observe(make_trial)
@@ -89,7 +93,7 @@ def identify(
     return {name: v for name, v in choices.items() if name in searched or name not in inherited}
 
 
-def _explain(
+def explain_by_variants(
     probes: Probes, search: Search, start: Explanation, names: Sequence[str], on_cuda: bool
 ) -> Explanation:
     """The choices that reproduce the probes, or `start` if none do."""

@@ -12,7 +12,7 @@ from transformer_conformance.component import Regime
 from transformer_conformance.draw import fixed
 from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.findings import Uninformative, Violation
-from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
+from transformer_conformance.oracle.evaluation import OUTPUT, Formula, Oracle
 from transformer_conformance.trial import Trial
 from transformer_reference.substitution import Replacement
 from transformer_spec.variants import VARIANTS, Choice, Choices
@@ -23,7 +23,6 @@ CLEARLY_CLOSER = 0.5
 _EQUAL_LENGTHS = {axis: [5] for axis in ("length", "source", "queries", "keys")}
 _MISFITS = (ValueError, IndexError, KeyError, AttributeError)
 """What the reference raises under a fault that cannot occur in such a case."""
-_DECADES = [10.0**power for power in range(-12, 3)]
 
 
 @dataclass(frozen=True)
@@ -48,17 +47,21 @@ def probe(
 
 
 class Probes:
-    def __init__(self, regimes: Sequence[Regime], make_trial: Callable[[Regime], Trial]) -> None:
-        self.seen: list[tuple[Case, Array]] = []
+    def __init__(self, seen: Sequence[tuple[Case, Array]], formula: Formula, dtype: DType) -> None:
+        self.seen = [(case, output) for case, output in seen if np.isfinite(output).all()]
+        self._formula, self.dtype = formula, dtype
+
+    @classmethod
+    def of(cls, regimes: Sequence[Regime], make_trial: Callable[[Regime], Trial]) -> "Probes":
+        seen = []
         for regime in regimes:
             # Code that needs its sequences equally long has variants and other faults too.
             for trial in map(make_trial, (regime, {**regime, **_EQUAL_LENGTHS})):
                 with suppress(Violation, Uninformative):
                     case = trial.case()
-                    if np.isfinite(output := trial.run(case)).all():
-                        self.seen.append((case, output))
+                    seen.append((case, trial.run(case)))
                     break
-        self._formula, self.dtype = trial.candidate.component.formula, trial.dtype
+        return cls(seen, trial.candidate.component.formula, trial.dtype)
 
     def units(self, explanation: Explanation) -> float:
         """The worst element's error, in units of the budget."""
@@ -86,7 +89,9 @@ class Probes:
         def at(number: float) -> Explanation:
             return start.choosing({name: number})
 
-        number = min(_DECADES, key=lambda n: self.distance(at(n)))
+        powers = range(2, 8) if name == "rotary_base" else range(-12, 3)
+        decades = [10.0**power for power in powers]
+        number = min(decades, key=lambda n: self.distance(at(n)))
         for _ in range(5):
             errors = self._errors(at(number))
             slope = (self._errors(at(number * 1.001)) - errors) / (number * 0.001)
@@ -94,7 +99,7 @@ class Probes:
             number = max(number - step, number / 10)
         good = self.distance(at(number)) / CLEARLY_CLOSER + self.dtype.roundoff / 4
         digits = (float(f"{number:.{count}g}") for count in range(1, 9))
-        rounded = [float(start.choices[name]), *_DECADES, 0.0, *digits]
+        rounded = [float(start.choices[name]), *decades, 0.0, *digits]
         return next((at(n) for n in rounded if self.distance(at(n)) <= good), start)
 
     def _errors(self, explanation: Explanation, count: int | None = None) -> Array:

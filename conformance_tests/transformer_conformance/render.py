@@ -22,9 +22,9 @@ def render_component(report: ComponentReport) -> Text:
     counts = f"{len(ran)} checks, {sum(check.cases for check in ran):,} cases"
     head = Text.assemble(f"{report.component:<21} ", _verdict(report.verdict, 11))
     if report.name:
-        head.append(f"{_printable(report.target)}  ", "bold")
+        head.append(f"{printable(report.target)}  ", "bold")
     head.append(counts, "dim")
-    return Text("\n").join([head, *(Text(_printable(f"  {line}")) for line in _details(report))])
+    return Text("\n").join([head, *(Text(printable(f"  {line}")) for line in details(report))])
 
 
 def render_summary(report: Report) -> Text:
@@ -38,24 +38,28 @@ def render_summary(report: Report) -> Text:
     ]
     if report.absent and report.components:
         lines.append(f"absent: {', '.join(report.absent)}")
+    for key, reason in report.known.items():
+        lines.append(
+            f"{'STALE, not failing' if key in report.stale else 'known'}: {key} ({reason})"
+        )
     alike = defaultdict(list)
     for name, reason in report.skipped.items():
         alike[reason].append(name.rpartition(":")[2])
     lines += [f"skipped, {reason}: {', '.join(names)}" for reason, names in alike.items()]
-    head = Text.assemble(f"\n{_printable(report.target)}: ", _verdict(report.verdict, 0))
-    return Text("\n").join([head, *(Text(_printable(f"  {line}")) for line in lines)])
+    head = Text.assemble(f"\n{printable(report.target)}: ", _verdict(report.verdict, 0))
+    return Text("\n").join([head, *(Text(printable(f"  {line}")) for line in lines)])
 
 
 def _verdict(verdict: str, width: int) -> tuple[str, str]:
     return f"{verdict.upper() if verdict == 'fails' else verdict:<{width}}", _STYLES[verdict]
 
 
-def _details(report: ComponentReport) -> Iterator[str]:
+def details(report: ComponentReport) -> Iterator[str]:
     if report.name:
         for label, key in (("built as", "built"), ("called as", "called"), ("weights", "weights")):
             if text := report.conventions.get(key):
                 yield f"{label:<10} {text}"
-    elif report.findings and report.conventions:
+    if report.findings and "called" not in report.conventions and report.conventions:
         yield f"called as  {report.conventions['call']}"
     if report.variants:
         yield "variants   " + ", ".join(f"{name}={v}" for name, v in report.variants.items())
@@ -113,6 +117,6 @@ def describe(findings: list[Finding]) -> Iterator[str]:
     yield from (f"{'':<10} {label:<9}{text}" for label, text in rows if text)
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """An exception's text may hold escape codes that a terminal would obey."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)

@@ -22,10 +22,12 @@ def replay(
         keywords = {f"{name}s": [value] for name, value in selection.items()} | options
         keywords |= {"expect": dict(settings.expect)} if settings.expect else {}
         keywords |= {"bind": dict(settings.bind)} if settings.bind else {}
+        keywords |= {"shape": dict(settings.shape)} if settings.shape else {}
         arguments = (f"{name}={value!r}" for name, value in keywords.items())
         return f"verify({entry.name or target.name}, {', '.join(arguments)})"
     pairs = [*selection.items(), *options.items()]
     pairs += [("expect", f"{name}={value}") for name, value in settings.expect.items()]
+    pairs += [("shape", f"{a}={','.join(map(str, settings.held[a]))}") for a in settings.shape]
     words = (word for name, value in pairs for word in (f"--{name}", str(value)))
-    name = f"{target.place}:{entry.name}" if entry.name else target.name
+    name = f"{target.place}:{entry.name}" if entry.name else entry.target
     return shlex.join(["tspec", "verify", name, *words])

@@ -17,6 +17,16 @@ def worst(verdicts: Iterable[str]) -> str:
     return max(verdicts, key=VERDICTS.index, default="unverified")
 
 
+def test_id(*parts: str | None) -> str:
+    """Of a definition's name, the component, the requirement and the dtype."""
+    return "-".join(filter(None, parts))
+
+
+def covers(key: str, identity: str) -> bool:
+    """A known failure is listed under any whole parts of a test's id."""
+    return f"-{key}-" in f"-{identity}-"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Finding:
     requirement: str
@@ -24,16 +34,23 @@ class Finding:
     """fails or fragile."""
     message: str
     dtype: str | None
-    smallest: str
-    replay: str
+    smallest: str = ""
+    replay: str = ""
     note: str = ""
     """Why it is only fragile."""
     excused: bool = False
     """Whether the input lay outside the ordinary range."""
     cause: Cause | None = None
+    inputs: str = field(default="", repr=False)
+    """The smallest case's arrays, and `errors` its output's, for a page."""
+    errors: tuple[tuple[float, ...], ...] = field(default=(), repr=False)
 
     def to_json(self) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if name != "cause"}
+        own = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("cause", "inputs", "errors")
+        }
         return own | (self.cause.to_json() if self.cause else {})
 
 
@@ -48,6 +65,11 @@ class CheckResult:
     budget_used: float = 0.0
     reason: str = ""
     finding: Finding | None = None
+
+
+def is_stale(key: str, results: Iterable[tuple[str, CheckResult]], partial: bool) -> bool:
+    statuses = {result.status for identity, result in results if covers(key, identity)}
+    return "broken" not in statuses and ("passed" in statuses or not partial)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +87,13 @@ class ComponentReport:
     unexpected: tuple[str, ...] = ()
     """Those of them that the user has not declared."""
     checks: tuple[CheckResult, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.component} {self.target}" if self.name else self.component
+
+    def test_id(self, check: CheckResult) -> str:
+        return test_id(self.name, self.component, check.requirement, check.dtype)
 
     @property
     def findings(self) -> list[Finding]:
@@ -109,17 +138,37 @@ class Report:
     """The definitions that were not examined, each with the reason."""
     reason: str = ""
     """Why nothing was checked, if nothing was."""
+    known: Mapping[str, str] = field(default_factory=dict)
+    """The reason for each failure that is accepted."""
+    partial: bool = False
+    """Whether only some components, checks or dtypes were asked for."""
 
     @property
     def verdict(self) -> str:
         return worst(component.verdict for component in self.components)
 
+    def excuse(self, component: ComponentReport, check: CheckResult) -> str:
+        identity = component.test_id(check)
+        return next((why for key, why in self.known.items() if covers(key, identity)), "")
+
+    @property
+    def stale(self) -> list[str]:
+        """The known failures that are none."""
+        results = [(c.test_id(check), check) for c in self.components for check in c.checks]
+        return [key for key in self.known if is_stale(key, results, self.partial)]
+
     @property
     def exit_code(self) -> int:
-        failing = {"fails", "fragile", "variant"} if self.strict else {"fails"}
-        if any(component.verdict in failing for component in self.components):
+        for component in self.components:
+            for check in component.checks:
+                counts = check.finding and (self.strict or check.finding.verdict == "fails")
+                if counts and not self.excuse(component, check):
+                    return 1
+        if self.stale or (
+            self.strict and any(c.unexpected and not c.reason for c in self.components)
+        ):
             return 1
-        return 2 if self.verdict == "unverified" else 0
+        return 2 if not self.components or any(c.reason for c in self.components) else 0
 
     def to_json(self) -> dict[str, Any]:
         run = ("verdict", "reason", "target", "device", "profile", "seed", "strict")
@@ -129,6 +178,8 @@ class Report:
             "components": [component.to_json() for component in self.components],
             "absent": list(self.absent),
             "skipped": dict(self.skipped),
+            "known": dict(self.known),
+            "stale": self.stale,
         }
 
     def __str__(self) -> str:

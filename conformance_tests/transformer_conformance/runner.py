@@ -14,6 +14,7 @@ from transformer_conformance.libraries import load_library
 from transformer_conformance.report import ComponentReport, Report
 from transformer_conformance.settings import Settings
 from transformer_conformance.targets import load_target
+from transformer_spec import Adapter
 
 
 class Run:
@@ -21,9 +22,10 @@ class Run:
         self.target, self.settings = load_target(target), settings
         self.skipped = dict(self.target.unreadable)
         self._wanted = [name for name in COMPONENTS if name in (settings.components or COMPONENTS)]
-        self._binder = Binder(self.target.context, settings.pins, settings.device)
+        self._binder = Binder(self.target.context, settings)
         self._bound: dict[Definition, Examination | None] = {}
-        found = self._from_adapter() if self.target.adapter else list(self._from_definitions())
+        found = [e for member in self.target.adapters.items() for e in self._from_adapter(*member)]
+        found += self._from_definitions()
         self._has = list(dict.fromkeys(examination.component.name for examination in found))
         found.sort(key=lambda examination: list(COMPONENTS).index(examination.component.name))
         self.examinations = [e for e in found if e.component.name in self._wanted and e.jobs()]
@@ -34,7 +36,7 @@ class Run:
     def why_empty(self) -> str:
         if self.examinations:
             return ""
-        if self.target.adapter or self._has:
+        if self.target.adapters or self._has:
             has = ", ".join(self._has) or "no components"
             return f"no check that was asked for applies to this target, which has {has}"
         if self.skipped:
@@ -64,19 +66,20 @@ class Run:
             absent=tuple(name for name in self._wanted if name not in self._has),
             skipped=self.skipped,
             reason=self.why_empty,
+            known=self.settings.known,
+            partial=self.settings.is_partial,
         )
 
     def _examination(self, entry: Entry) -> Examination:
         device = None if isinstance(entry.make, Exception) else self.settings.device
         return Examination(entry, self.target, load_library(entry.library, device), self.settings)
 
-    def _from_adapter(self) -> list[Examination]:
-        adapter, found = self.target.adapter, dict[str, Examination]()
-        assert adapter
+    def _from_adapter(self, label: str, adapter: Adapter) -> list[Examination]:
+        found = dict[str, Examination]()
         for name, make in adapter.components.items():
             entry = Entry(
                 component=name,
-                target=self.target.name,
+                target=label,
                 library=adapter.library,
                 make=make,
                 dtypes=adapter.dtypes,

@@ -4,6 +4,7 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from transformer_conformance.binding.pins import Pin, read_pin
 from transformer_conformance.dtypes import DTYPES
@@ -15,6 +16,8 @@ from transformer_spec.variants import Choice, parse_choices
 
 PROFILES = {"quick": 2, "standard": 6, "thorough": 32}
 """Cases in each regime of each check, before the check's own effort scales it."""
+AXES = ("batch", "heads", "length", "queries", "keys", "source", "d_k", "d_v", "d_model", "d_ff")
+_LIKE = {"queries": "length", "keys": "length", "source": "length", "d_v": "d_k"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,10 @@ class Settings:
     strict: bool = False
     bind: Mapping[str, object] = field(default_factory=dict)
     """A table for each class or function that is pinned, by its name."""
+    shape: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
+    """The only sizes that an axis may have."""
+    known: Mapping[str, str] = field(default_factory=dict)
+    """The reason for each failure that is accepted, by a part of its test's id."""
 
     def __post_init__(self) -> None:
         require_known("component", self.components, PROTOCOLS)
@@ -43,7 +50,24 @@ class Settings:
             component, _, name = key.rpartition(".")
             require_known("component", [component] if component else [], PROTOCOLS)
             parse_choices({name: value})
+        require_known("axis", list(self.shape), AXES)
+        for axis, sizes in self.held.items():
+            for size in sizes or [0]:
+                require_count(axis, size)
+        for key, reason in self.known.items():
+            if not (isinstance(reason, str) and reason.strip()):
+                raise InputError(f"the known failure {key} needs a reason")
         _ = self.pins
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.components or self.checks or self.dtypes)
+
+    @property
+    def held(self) -> dict[str, Sequence[int]]:
+        """`length` stands for queries and keys too, and `d_k` for `d_v`, unless those are given."""
+        given = {axis: n if isinstance(n, Sequence) else [n] for axis, n in self.shape.items()}
+        return {axis: given[like] for axis, like in _LIKE.items() if like in given} | given
 
     @property
     def pins(self) -> dict[str, Pin]:
@@ -67,19 +91,19 @@ def require_known(kind: str, names: Sequence[str], known: Iterable[str]) -> None
             raise InputError(f"no {kind} {name!r}; choose from {', '.join(known)}")
 
 
-def declarations(project: Path) -> tuple[dict[str, object], dict[str, object]]:
-    """The tables [tool.tspec.expect] and [tool.tspec.bind] of a pyproject.toml, if there is one."""
+def declarations(project: Path) -> dict[str, Any]:
+    """The tables of [tool.tspec] in a pyproject.toml, if there is one, as fields of `Settings`."""
     if not project.is_file():
-        return {}, {}
+        return {}
     try:
         tables = tomllib.loads(project.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{project} is not valid TOML: {error}") from error
-    own = tables.get("tool", {}).get("tspec", {})
-    if own.keys() - {"expect", "bind"} or not all(isinstance(t, dict) for t in own.values()):
-        raise InputError(f"{project}: [tool.tspec] holds two tables, expect and bind")
+    own, names = tables.get("tool", {}).get("tspec", {}), ("expect", "bind", "shape", "known")
+    if own.keys() - set(names) or not all(isinstance(t, dict) for t in own.values()):
+        raise InputError(f"{project}: [tool.tspec] holds the tables {', '.join(names)}")
     flat: dict[str, object] = {}
     for key, value in own.get("expect", {}).items():
         nested = isinstance(value, dict)
         flat |= {f"{key}.{name}": v for name, v in value.items()} if nested else {key: value}
-    return flat, own.get("bind", {})
+    return {**own, "expect": flat}

@@ -45,7 +45,7 @@ def draw_config(
         d_model = draw.size("d_model", least + 6, least, step)
         d_k = draw.size("d_k", 4) if heads else 1
         d_v = draw.size("d_v", 4) if heads and "d_v" in fields else d_k
-    has_hidden = any(name.endswith("w_1") for name in trial.candidate.parameter_names)
+    has_hidden = any(name.endswith(("w_1", "w_g")) for name in trial.candidate.parameter_names)
     config = Config(
         d_model=d_model,
         heads=heads or 1,

@@ -11,6 +11,7 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from os import PathLike, fspath
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from transformer_conformance.discovery.definitions import SUFFIXES, Definition, Finder
@@ -19,16 +20,21 @@ from transformer_conformance.findings import Raised
 from transformer_conformance.pulse import target_code
 from transformer_conformance.settings import require_known
 from transformer_spec import Adapter, InputError
-from transformer_spec.errors import torch_extra
+from transformer_spec.errors import extras
 from transformer_spec.protocols import PROTOCOLS
 
 _MAKES_AN_ADAPTER = r"(?s)transformer_adapters|transformer_spec.*Adapter"
+_OWN_EXTRAS = {
+    "hf": "huggingface",
+    **{n: n for n in ("flax", "keras", "huggingface", "onnxruntime")},
+}
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    adapter: Adapter | None = None
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
+    """By their names as targets."""
     definitions: Sequence[Definition] = ()
     """Without an adapter: those to report on."""
     context: Sequence[Definition] = ()
@@ -49,17 +55,20 @@ def load_target(target: object) -> Target:
             else getattr(target, "__name__", type(target).__name__)
         )
         found = _of_value(name, name, target, live=True)
-    if found.adapter:
-        require_known("component", list(found.adapter.components), PROTOCOLS)
-        require_known("dtype", found.adapter.dtypes, DTYPES)
+    for adapter in found.adapters.values():
+        require_known("component", list(adapter.components), PROTOCOLS)
+        require_known("dtype", adapter.dtypes, DTYPES)
     return found
 
 
 def _find(name: str) -> Target:
     registered = entry_points(group="transformer_spec.targets")
-    if name in registered.names:
-        with torch_extra():
-            return Target(name, registered[name].load())
+    head, _, rest = name.partition(":")
+    if _is_a_run(Path(name)):
+        head, rest = "bundled.run", name
+    if head in registered.names:
+        with extras(_OWN_EXTRAS.get(head, "")):
+            return _of_registered(name, head, registered[head].load(), rest)
     place, colon, attribute = name.rpartition(":")
     if not colon or not attribute.isidentifier():
         place, attribute = name, ""
@@ -89,19 +98,48 @@ def _find(name: str) -> Target:
     return _of_value(name, place, _choose(vars(module), place, attribute) or module)
 
 
+def instance_in(place: str, attribute: str) -> object:
+    """A global of a file, which is run whole."""
+    if not Path(place).is_file():
+        raise InputError(f"{place}: no such file")
+    with _importing(place, Path(place).parent):
+        module = ModuleType("tspec_target")
+        module.__file__, sys.modules[module.__name__] = place, module  # So its source is found.
+        exec(compile(Path(place).read_bytes(), place, "exec"), vars(module))
+    return _choose(vars(module), place, attribute)
+
+
+def _is_a_run(path: Path) -> bool:
+    return all((path / name).is_file() for name in ("config.json", "tokenizer.model")) and (
+        b'"format_version"' in (path / "config.json").read_bytes()
+    )
+
+
+def _of_registered(name: str, head: str, value: Any, rest: str) -> Target:
+    """An adapter, several by name, or a function from what follows the colon to an adapter."""
+    if callable(value):
+        if not rest:
+            raise InputError(f"say which: {head}:NAME")
+        return Target(name, {name: value(rest)})
+    members = value if isinstance(value, Mapping) else {"": value}
+    require_known(f"member of {head}", [rest] if rest else [], members)
+    wanted = [rest] if rest else members
+    return Target(name, {f"{head}:{member}".rstrip(":"): members[member] for member in wanted})
+
+
 def _of_path(name: str, place: str, path: Path, attribute: str) -> Target:
     finder = Finder()
     if path.suffix == ".py" and _holds_adapter(finder, path, attribute):
         with _importing(place, path.parent):
             names = runpy.run_path(place, run_name="tspec_target")
         if isinstance(adapter := _choose(names, place, attribute), Adapter):
-            return Target(name, adapter)
+            return Target(name, {name: adapter})
     own = finder.in_folder(path) if path.is_dir() else finder.in_file(path)
     context = _with_parts(own)
     chosen = [d for d in own if d.name == attribute] or [d for d in context if d.name == attribute]
     if attribute and not chosen:
         raise InputError(f"{place} defines no {attribute!r}, as a class or a function")
-    return Target(name, None, chosen or context, context, place, finder.unreadable)
+    return Target(name, {}, chosen or context, context, place, finder.unreadable)
 
 
 def _holds_adapter(finder: Finder, path: Path, attribute: str) -> bool:
@@ -118,10 +156,10 @@ def _holds_adapter(finder: Finder, path: Path, attribute: str) -> bool:
 
 def _of_value(name: str, place: str, value: object, live: bool = False) -> Target:
     if isinstance(value, Adapter):
-        return Target(name, value, live=live)
+        return Target(name, {name: value}, live=live)
     own = Finder().live(value)
     context = _with_parts(own)
-    return Target(name, None, context if live or name == place else own, context, place, live=live)
+    return Target(name, {}, context if live or name == place else own, context, place, live=live)
 
 
 def _with_parts(own: Sequence[Definition]) -> list[Definition]:
@@ -152,7 +190,7 @@ def _importing(place: str, folder: Path) -> Iterator[None]:
         sys.path.insert(0, str(folder.resolve()))
     writes, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
-        with target_code(), torch_extra():
+        with target_code(), extras():
             yield
     except Raised as raised:
         if isinstance(error := raised.__cause__, InputError):

@@ -5,8 +5,9 @@ from typing import Any
 
 import pytest
 
-from transformer_conformance.examination import Examination, Job
+from transformer_conformance.examination import Examination
 from transformer_conformance.render import describe
+from transformer_conformance.report import covers, is_stale, test_id
 from transformer_conformance.runner import Run
 from transformer_conformance.settings import Settings
 from transformer_spec import InputError
@@ -17,26 +18,32 @@ def conformance_tests(target: object = None, **settings: Any) -> Callable[..., N
     run = Run(target, Settings(**settings))
     if run.why_empty:
         raise InputError(f"{run.target.name}: {run.why_empty}")
-    parameters = [
-        pytest.param(
-            examination,
-            (check, dtype),
-            id="-".join(
-                filter(
-                    None,
-                    [examination.entry.name, examination.component.name, check.requirement, dtype],
-                )
-            ),
-        )
-        for examination in run.examinations
-        for check, dtype in examination.jobs()
+    jobs = [
+        (test_id(e.name, e.component.name, check.requirement, dtype), e, (check, dtype))
+        for e in run.examinations
+        for check, dtype in e.jobs()
     ]
+    parameters = [pytest.param(e, job, id=identity) for identity, e, job in jobs]
+    parameters += [pytest.param(None, key, id=f"known-{key}") for key in run.settings.known]
 
-    @pytest.mark.parametrize(("examination", "job"), parameters)
-    def test(examination: Examination, job: Job) -> None:
+    def require_current(key: str) -> None:
+        results = [(i, e.result(*job)) for i, e, job in jobs if covers(key, i)]
+        if is_stale(key, results, run.settings.is_partial):
+            pytest.fail(f"{key} is listed as a known failure, and is none", pytrace=False)
+
+    def test(examination: Examination | None, job: Any) -> None:
+        if not examination:
+            require_current(job)
+            return
         result = examination.result(*job)
         if result.finding:
             text = "\n".join(describe([result.finding]))
+            identity = test_id(
+                examination.name, examination.component.name, result.requirement, result.dtype
+            )
+            for key, reason in run.settings.known.items():
+                if covers(key, identity):
+                    pytest.xfail(reason)
             if result.finding.verdict == "fragile" and not run.settings.strict:
                 pytest.xfail(text)
             pytest.fail(text, pytrace=False)
@@ -49,4 +56,7 @@ def conformance_tests(target: object = None, **settings: Any) -> Callable[..., N
         if result.status == "not run":
             pytest.skip(result.reason)
 
-    return test
+    parametrised: Callable[..., None] = pytest.mark.parametrize(("examination", "job"), parameters)(
+        test
+    )
+    return parametrised

@@ -8,6 +8,7 @@ import numpy as np
 from transformer_conformance.candidate import (
     EVALUATION,
     NO_GRADIENTS,
+    OTHER_BACKEND,
     TRAINING,
     WEIGHTS,
     Candidate,
@@ -36,13 +37,17 @@ class Trial:
     ) -> None:
         self.candidate, self.oracle, self.dtype, self.draw = candidate, oracle, dtype, draw
         self.rng, self.choices, self.expected = draw.rng, oracle.choices, expected
+        draw.confine(candidate.held, candidate.thrifty)
+        self.last: Case | None = None
+        """The case that it drew last."""
         self.worst = 0.0
         """The largest share of its budget that any comparison used."""
         self._instance: tuple[Case, Instance] | None = None
 
     def case(self) -> Case:
         case = self.candidate.component.draw(self)
-        return self.rounded(replace(case, strided=self.draw.directed("strided", False)))
+        self.last = self.rounded(replace(case, strided=self.draw.directed("strided", False)))
+        return self.last
 
     def rounded(self, case: Case) -> Case:
         """The implementation and the reference get the very same values."""
@@ -77,6 +82,10 @@ class Trial:
         return self._instance[1]
 
     def call(self, case: Case, path: Path = EVALUATION) -> Any:
+        for name, axes in case.axes.items():
+            for axis, size in zip(axes, case[name].shape, strict=True):
+                if size not in self.candidate.held.get(axis, [size]):
+                    raise Uninformative(f"it needs another {axis} than --shape allows")
         instance = self.instance(case)
         try:
             return instance.call(case, instance.natives(case), path)
@@ -113,6 +122,8 @@ class Trial:
             paths.append(NO_GRADIENTS)
         if candidate.takes("need_weights"):
             paths.append(WEIGHTS)
+        if candidate.takes("other_backend"):
+            paths.append(OTHER_BACKEND)
         return paths
 
     def budget(self, case: Case) -> Budget:
@@ -141,6 +152,7 @@ class Trial:
             f"{message.replace('{name}', worst.name)}{amount}",
             f"{where}got {worst.got:.7g}, expected {worst.expected:.7g}",
             excuse=excuse,
+            errors=worst.everywhere / budget.allowed,
         )
 
     def require_reference(self, case: Case, got: Array, message: str) -> None:
@@ -160,7 +172,9 @@ class Trial:
             raise Uninformative("the output is not finite")
         if self.candidate.unmatched:
             # With no reference to derive a budget from, half of the dtype's digits must agree.
-            limit = OUTPUT_UNITS * self.dtype.roundoff**0.5 * np.abs(before).max()
+            # Random weights magnify rounding more than trained ones do.
+            margin = 1 if self.candidate.component.keeps_weights else OUTPUT_UNITS
+            limit = margin * self.dtype.roundoff**0.5 * np.abs(before).max()
             if not (gap := np.abs(got - before).max()) <= limit:
                 raise Violation(message.removesuffix("; it is off"), f"by up to {gap:.3g}")
         elif not np.array_equal(got, before):

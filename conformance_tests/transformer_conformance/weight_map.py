@@ -14,7 +14,7 @@ from transformer_conformance.findings import Unverifiable
 from transformer_conformance.libraries.base import Library
 from transformer_spec import Block
 
-_FIRST_SERIAL = 2.0**40
+_FIRST_SERIALS = {"float64": 2.0**40, "float32": 2.0**23}
 """Far from zero, so that a scaled or computed value cannot pass for a serial number."""
 
 
@@ -25,15 +25,16 @@ class WeightMap:
         own = library.parameters(block.module)
         self._shapes = {name: tuple(parameter.shape) for name, parameter in own.items()}
         self._initial = self._flatten({name: library.numpy(p) for name, p in own.items()})
-        serials = _FIRST_SERIAL + np.arange(self._initial.size)
-        library.load(block.module, self._unflatten(serials), DTYPES["float64"])
+        widest = "float64" if "float64" in library.dtypes else "float32"
+        serials = _FIRST_SERIALS[widest] + np.arange(self._initial.size)
+        library.load(block.module, self._unflatten(serials), DTYPES[widest])
 
         self._places: dict[str, Array] = {}
         named = block.weights() if block.weights else library.parameters(block.module)
         for name, native in named.items():
             if native is None:
                 continue
-            places = library.numpy(native) - _FIRST_SERIAL
+            places = library.numpy(native) - _FIRST_SERIALS[widest]
             if not ((places >= 0) & (places < serials.size) & (places % 1 == 0)).all():
                 raise Unverifiable(
                     f"weights gives a {name} that is not a rearrangement of the module's parameters"

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from transformer_adapters import recurrent
-from transformer_adapters.stepping import every_id, stepwise
+from transformer_adapters.stepping import whole
 from transformer_spec import Adapter, Block, Config, protocols
 from transformer_torch import kernels, model
 from transformer_torch.batching import Array
 from transformer_torch.decoding import search
-from transformer_torch.decoding.eager import EagerCache, likeliest
+from transformer_torch.decoding.eager import likeliest
 from transformer_torch.loss import CrossEntropy, projected_loss
 from transformer_torch.recipe import Recipe
 from transformer_torch.scoring import Scorer
@@ -108,23 +108,9 @@ def decoder_layer(config: Config) -> Block[Call]:
     return Block(layer, call)
 
 
-class _Logits(EagerCache):
-    def predict(self, tokens: Array) -> tuple[Array, Array]:
-        return every_id(self.logits(tokens))
-
-
 @adapter.component
 def transformer(config: Config) -> Block[protocols.Transformer[Tensor]]:
-    module = model.Transformer(config)
-
-    def call(source: Tensor, decoder_input: Tensor, /, *, cached: bool = False) -> Tensor:
-        if not cached:
-            return module.forward(source, decoder_input)
-        cache = _Logits(module, source.cpu().numpy(), decoder_input.shape[1], 0)
-        logits = stepwise(cache.step, decoder_input.cpu().numpy(), module.config.vocab_size)
-        return torch.from_numpy(logits).to(module.embedding.table)
-
-    return Block(module, call, loss=module.loss)
+    return whole(model.Transformer(config))
 
 
 @adapter.component

@@ -6,11 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from transformer_adapters.stepping import every_id, stepwise
+from transformer_adapters.stepping import whole
 from transformer_spec import Block, Config
 from transformer_torch import recurrent
-from transformer_torch.batching import Array
-from transformer_torch.decoding.carried import CarriedState
 
 Call = Callable[..., Tensor]
 
@@ -40,28 +38,12 @@ def luong_attention(config: Config) -> Block[Call]:
     return Block(module, call)
 
 
-class _Logits(CarriedState):
-    def choose(self, logits: Tensor) -> tuple[Array, Array]:
-        return every_id(logits)
-
-
-def _whole(module: recurrent.Recurrent) -> Block[Call]:
-    def call(source: Tensor, decoder_input: Tensor, /, *, cached: bool = False) -> Tensor:
-        if not cached:
-            return module.forward(source, decoder_input)
-        step = _Logits(module, source.cpu().numpy(), decoder_input.shape[1], 0).step
-        logits = stepwise(step, decoder_input.cpu().numpy(), module.config.vocab_size)
-        return torch.from_numpy(logits).to(module.embedding.table)
-
-    return Block(module, call, loss=module.loss)
-
-
 def bahdanau(config: Config) -> Block[Call]:
-    return _whole(recurrent.Bahdanau(replace(config, architecture="bahdanau")))
+    return whole(recurrent.Bahdanau(replace(config, architecture="bahdanau")))
 
 
 def luong(config: Config) -> Block[Call]:
-    return _whole(recurrent.Luong(replace(config, architecture="luong")))
+    return whole(recurrent.Luong(replace(config, architecture="luong")))
 
 
 COMPONENTS = (

@@ -25,9 +25,13 @@ def attention(
     mask: Tensor | None = None,
     float_mask: Tensor | None = None,
     causal: bool = False,
+    grouped: bool = False,
+    scale: float | None = None,
 ) -> Tensor:
     given = float_mask if mask is None else mask
-    return functional.scaled_dot_product_attention(query, key, value, given, is_causal=causal)
+    return functional.scaled_dot_product_attention(
+        query, key, value, given, is_causal=causal, scale=scale, enable_gqa=grouped
+    )
 
 
 def _blocked(mask: Tensor | None) -> Tensor | None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
-from transformer_spec.errors import InputError, torch_extra
+from transformer_spec.errors import InputError, extras
 from transformer_spec.report_file import check_report_path
 from transformer_torch.memory import keep_freed_memory
 from transformer_torch.recipe import resolve
@@ -48,7 +48,7 @@ def train(
     device: Device = None,
 ) -> None:
     """Train a model on parallel text, one sentence a line."""
-    with torch_extra():
+    with extras():
         from transformer_torch.training import start, team
     settings = resolve(
         preset,
@@ -78,7 +78,7 @@ def translate(
     device: Device = None,
 ) -> None:
     """Translate standard input, one sentence a line, to standard output."""
-    with torch_extra():
+    with extras():
         from transformer_torch import translator
     options: dict[str, Any] = {
         "beam": beam,
@@ -109,9 +109,9 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Translate a test set and score it with sacreBLEU's BLEU and chrF."""
-    with torch_extra():
+    with extras():
         from transformer_torch import scoring, translator
-    check_report_path(json_file, "bleu")
+    check_report_path(json_file, '"bleu":')
     scorer = scoring.Scorer(tokenize)
     sources, references = zip(*read_pairs(*test), strict=True)
     keep_freed_memory()
@@ -132,7 +132,7 @@ def attend(
     out: Annotated[Path, Option(metavar="FILE.png", help="The picture: .png, .svg or .pdf.")],
 ) -> None:
     """Translate a sentence, and draw the attention of every layer and head."""
-    with torch_extra():
+    with extras():
         from transformer_torch import drawing, storage, translator
 
         if (suffix := out.suffix.lower()) not in (".png", ".svg", ".pdf"):
@@ -148,7 +148,7 @@ def export(
     run: Run, out: Annotated[Path, Option(metavar="DIR", help="A new folder for the model.")]
 ) -> None:
     """Write a CTranslate2 model, after checking it against this one."""
-    with torch_extra():
+    with extras():
         from transformer_torch import export, run_folder
     difference = export.export(*run_folder.RunFolder(run).load(), out)
     print(f"wrote {out}; its log-probabilities are within {difference:.1g} of ours")

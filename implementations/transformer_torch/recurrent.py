@@ -65,6 +65,14 @@ class Encoder(nn.ModuleList):
         return x
 
 
+def general_score_scale(config: Config) -> float:
+    """The general score's matrix starts this much smaller, and learns this much more slowly.
+
+    Nothing else scales that score, and at full size its softmax saturates.
+    """
+    return float(config.d_model**-0.25)
+
+
 class Attention(nn.Module):
     """Luong's scores and windows. Bahdanau's attention is the global one with the concat score."""
 
@@ -72,7 +80,7 @@ class Attention(nn.Module):
         super().__init__()
         self.config, d = config, config.d_model
         if config.score == "general":
-            self.w_k = glorot(config.d_k, d)
+            self.w_k = glorot(config.d_k, d, gain=general_score_scale(config))
         elif config.score == "concat":
             self.w_q, self.w_k = glorot(d, config.d_ff), glorot(config.d_k, config.d_ff)
             self.w_v = glorot(config.d_ff, 1)

@@ -1,5 +1,5 @@
 """The exact math of the Transformer, in float64 NumPy: one function for each equation.
 
 Read `attention`, `layers`, `embeddings`, `model`, `training`, `decoding` and `bleu`, in that order.
-`cells`, `alignment` and `recurrent` are the models that came before it.
+`cells`, `alignment` and `recurrent` are the models that came before it, and `modern` what followed.
 """

@@ -21,6 +21,7 @@ from transformer_reference import (
     gradients,
     layers,
     model,
+    modern,
     recurrent,
     training,
     weights,
@@ -47,6 +48,7 @@ MODULES = (
     alignment,
     recurrent,
     extras,
+    modern,
 )
 
 

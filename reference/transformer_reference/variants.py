@@ -33,7 +33,7 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
         case "feed_forward_bias", _:
             return [("affine", _any_bias)]
         case "causal_alignment", _:
-            return [("causal_mask", lambda ref, paper, n, keys: paper(keys, keys)[:n])]
+            return [(name, _top_left) for name in ("causal_mask", "distances")]
         case "norm_placement", "pre":
             return [("residual", _pre_norm)]
         case "norm_placement", mixed:
@@ -105,12 +105,36 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
             return [("in_window", lambda ref, paper, p, *rest: paper(np.floor(p + shift), *rest))]
         case "centre_range", _:
             return [("predicted_centre", lambda ref, paper, w, q, length: paper(w, q, length - 1))]
+        case "rotary_pairs", _:
+            return [("pairing", lambda ref, paper, d_k: tuple(np.arange(d_k).reshape(2, -1)))]
+        case "rotary_base", base:
+            return [("angles", partial(_rebased, math.log(float(base) or 1, 10_000)))]
+        case "rms_gain", _:
+            return [("rms_norm", lambda ref, paper, w, x: paper({"gain": 1 + w["gain"]}, x))]
+        case "gate_activation", str(function):
+            return [("gate", lambda ref, paper, x: getattr(ref, function)(x))]
+        case "gate_bias", _:
+            return [("project", _any_bias)]
+        case "head_norm", _:
+            return [("positioned", _normed_heads)]
     return []  # The rest change how a component is called or how it rounds, not its formulas.
 
 
 def _any_bias(ref: Reference, paper: Function, weights: Weights, role: str, x: Array) -> Any:
     product = x @ weights[f"w_{role}"]
     return product + weights[f"b_{role}"] if f"b_{role}" in weights else product
+
+
+def _top_left(ref: Reference, paper: Function, queries: int, keys: int) -> Any:
+    return paper(keys, keys)[:queries]
+
+
+def _rebased(power: float, ref: Reference, paper: Function, positions: Ids, powers: Array) -> Any:
+    return paper(positions, powers * power)
+
+
+def _normed_heads(ref: Reference, paper: Function, weights: Weights, role: str, x: Array) -> Any:
+    return paper(weights, role, ref.rms_norm(scope(weights, f"{role}_norm"), x))
 
 
 def _query_bias(

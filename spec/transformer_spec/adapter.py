@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
+from transformer_spec.config import Config
 from transformer_spec.errors import InputError
 
 _Call = TypeVar("_Call", bound=Callable[..., Any], covariant=True)
@@ -24,6 +25,8 @@ class Block(Generic[_Call]):
     weights: Callable[[], Mapping[str, Any]] | None = None
     loss: Callable[..., Any] | None = None
     """For a whole model: (source, target, smoothing) to the loss that it trains on."""
+    trained: tuple[Config, Mapping[str, Any]] | None = None
+    """For a checkpoint: its size, and its weights as NumPy arrays under the spec's names."""
 
 
 class Adapter:
@@ -33,7 +36,9 @@ class Adapter:
     where trouble in any other only makes the component fragile.
     """
 
-    def __init__(self, library: Literal["numpy", "torch"], *, dtypes: Sequence[str] = ()) -> None:
+    def __init__(
+        self, library: Literal["numpy", "torch", "jax"], *, dtypes: Sequence[str] = ()
+    ) -> None:
         self.library, self.dtypes = library, tuple(dtypes)
         self.components: dict[str, Callable[..., Any]] = {}
 

@@ -39,11 +39,13 @@ class Config:
     window: str = "global"
     window_radius: int = 10
     input_feeding: bool = True
+    kv_heads: int | None = None
 
     def __post_init__(self) -> None:
         sizes = ("layers", "d_model", "d_ff", "heads", "d_k", "d_v", "vocab_size", "max_length")
         for name in (*sizes, "window_radius"):
             require_count(name, getattr(self, name))
+        require_count("kv_heads", self.kv_heads or 1)
         for name in ("dropout", "smoothing"):
             value = getattr(self, name)
             if type(value) not in (int, float) or not 0 <= value < 1:
@@ -67,6 +69,7 @@ class Config:
             "luong": ("score", "window", "window_radius", "input_feeding"),
         }
         unused = {"window_radius": "a local window"} if self.window == "global" else {}
+        unused["kv_heads"] = "the suite's rotary_decoder"
         return unused | {
             name: f"the architecture {owner}"
             for owner, names in owners.items()

@@ -7,6 +7,8 @@ _EXTRAS = {
     **dict.fromkeys(("torch", "filelock", "sacrebleu", "sentencepiece", "tensorboard"), "torch"),
     **dict.fromkeys(("matplotlib", "matplotlib_fontja", "onnx", "onnxruntime"), "torch"),
     "ctranslate2": "export",
+    "transformers": "huggingface",
+    **{name: name for name in ("jax", "flax", "keras")},
 }
 
 
@@ -22,13 +24,14 @@ def require_device(name: str, gpus: int) -> None:
 
 
 @contextmanager
-def torch_extra() -> Iterator[None]:
-    """Turn a failed import of a package of an extra into advice."""
+def extras(own: str = "") -> Iterator[None]:
+    """Turn a failed import into advice. `own` is an extra that brings all that is needed here."""
     try:
         yield
     except ModuleNotFoundError as error:
         if not (extra := _EXTRAS.get(error.name or "")):
             raise
+        extra = own or extra
         raise InputError(
             f"this needs {error.name}, which comes with the [{extra}] extra: "
             f'run pip install ".[{extra}]" in a clone of transformer-spec'

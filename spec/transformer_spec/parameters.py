@@ -120,6 +120,24 @@ def parameters(component: str, config: Config, cell_kind: Choice = "lstm") -> di
                 found |= cell(f"decoder.{index}.", d if index else d + fed)
             last = {"o": (4 * d, 2 * d)} if component == "bahdanau" else {"c": (2 * d, d)}
             return found | projections(s=(d, d), **last)
+        case "rms_norm":
+            return {"gain": Parameter((d,))}
+        case "gated_feed_forward":
+            found = projections(g=(d, config.d_ff), u=(d, config.d_ff), d=(config.d_ff, d))
+            biases = {name: parameter for name, parameter in found.items() if name[0] == "b"}
+            return found | extra(biases, "gate_bias", "present")
+        case "rotary_decoder":
+            shared = (d, (config.kv_heads or config.heads) * config.d_k)
+            attention = projections(q=(d, keys), k=shared, v=shared, o=(keys, d))
+            gains = {f"{role}_norm.gain": Parameter((config.d_k,)) for role in "qk"}
+            attention |= extra(gains, "head_norm", "present")
+            found = tables() | part("decoder_norm", "rms_norm")
+            for layer in (f"decoder.{index}" for index in range(config.layers)):
+                found |= {f"{layer}.self_attention.{name}": p for name, p in attention.items()}
+                found |= part(f"{layer}.self_attention_norm", "rms_norm")
+                found |= part(f"{layer}.feed_forward", "gated_feed_forward")
+                found |= part(f"{layer}.feed_forward_norm", "rms_norm")
+            return found
     return {}
 
 

@@ -8,8 +8,8 @@ Masks: `mask` (queries by keys) and `key_mask` (batch, keys) are boolean, true t
 `float_mask` is added to the scores and never comes with another mask; `causal` asks for the
 causal mask on top of the others.
 
-The protocols from `MultiHeadAttention` to `Transformer`, and from `LstmCell` on, are the `call`
-of a `Block`. The adapter gives a `Builder` for those.
+The protocols from `MultiHeadAttention` to `Transformer`, and from `LstmCell` on except
+`Rotary`, are the `call` of a `Block`. The adapter gives a `Builder` for those.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -42,9 +42,16 @@ class Attention(Protocol[A]):
         float_mask: A | None = None,
         causal: bool = False,
         need_weights: bool = False,
+        grouped: bool = False,
+        scale: float | None = None,
+        slopes: A | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        lengths: Sequence[int] | None = None,
     ) -> A:
         """Arrays are (batch, heads, length, width), and masks (batch, 1, queries, keys).
 
+        The keywords from `grouped` on are the extensions of chapter 8, for `attention` alone.
         `need_weights` selects the code that also computes the weights; return the output alone.
         """
 
@@ -186,6 +193,36 @@ class LuongAttention(Protocol[A]):
         """As additive attention. For local-m, the first query is that of position `step`."""
 
 
+class Rotary(Protocol[A]):
+    def __call__(self, x: A, /, *, offset: int = 0) -> A:
+        """(batch, heads, length, d_k) to the same. The first position is `offset`."""
+
+
+class RotaryDecoder(Protocol[A]):
+    def __call__(self, tokens: A, /, *, cached: bool = False, chunked: bool = False) -> A:
+        """Ids to logits. `chunked` asks for them through the cache, three tokens at a time."""
+
+
+class Checkpoint(Protocol[A]):
+    def __call__(
+        self,
+        source: A,
+        decoder_input: A,
+        /,
+        *,
+        key_mask: A | None = None,
+        causal: bool = False,
+        cached: bool = False,
+        chunked: bool = False,
+        other_backend: bool = False,
+    ) -> A:
+        """Ids below 64, which it maps to its own, to (batch, length, any width).
+
+        A model of one stack takes one array, and is a decoder if it takes `causal`. `key_mask`
+        goes with the first array. `other_backend` asks for its second implementation of attention.
+        """
+
+
 PROTOCOLS: dict[str, type] = {
     "softmax": Softmax,
     "attention": Attention,
@@ -211,5 +248,10 @@ PROTOCOLS: dict[str, type] = {
     "luong_attention": LuongAttention,
     "bahdanau": Transformer,
     "luong": Transformer,
+    "rotary": Rotary,
+    "rms_norm": PositionWise,
+    "gated_feed_forward": PositionWise,
+    "rotary_decoder": RotaryDecoder,
+    "checkpoint": Checkpoint,
 }
 """Every component, in the order of a report."""

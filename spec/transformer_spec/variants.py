@@ -242,6 +242,41 @@ _ALL = (
         {"outside": "by the decoder", "inside": "by the attention module, which returns it"},
     ),
     _choice(
+        "rotary_pairs",
+        "Which features are rotated together.",
+        {
+            "neighbours": "2i and 2i + 1, as published",
+            "halves": "i and i + d_k / 2, as in GPT-NeoX",
+        },
+    ),
+    Variant("rotary_base", "The base of the rotary frequencies.", 10_000.0),
+    _choice(
+        "rms_gain",
+        "What an RMS norm multiplies by.",
+        {"direct": "its gain", "one_plus": "1 + its gain, as in Gemma"},
+    ),
+    _choice(
+        "gate_activation",
+        "The nonlinearity of a gated feed-forward network.",
+        {
+            "silu": "SwiGLU",
+            "gelu": "GEGLU",
+            "gelu_tanh": "GEGLU through tanh",
+            "relu": "ReGLU",
+            "sigmoid": "the first GLU",
+        },
+    ),
+    _choice(
+        "gate_bias",
+        "Biases in a gated feed-forward network.",
+        {"absent": "none", "present": "any of b_g, b_u, b_d"},
+    ),
+    _choice(
+        "head_norm",
+        "An RMS norm on each head's queries and keys.",
+        {"absent": "none", "present": "q_norm and k_norm, as in Qwen3"},
+    ),
+    _choice(
         "matmul_precision",
         "The precision of float32 matrix products. TF32 is recognised on CUDA, or when expected.",
         {"full": "float32", "tf32": "operands cut to 10 bits of mantissa"},

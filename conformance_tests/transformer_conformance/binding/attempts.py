@@ -182,7 +182,8 @@ def _takes_heads(attempt: Attempt) -> bool:
 
 def _configs(attempt: Attempt, sequences: int) -> Iterator[Config]:
     if attempt.inputs == "heads":
-        yield replace(PROBE, heads=1, d_model=PROBE.d_k)
+        d_k = attempt.subject.held.get("d_k", [PROBE.d_k])[0]
+        yield replace(PROBE, heads=1, d_model=d_k, d_k=d_k)
         return
     # Code that is not told a number of heads has one of its own. It may also ask for the number
     # only once it is called, as a global.

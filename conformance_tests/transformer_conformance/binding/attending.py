@@ -28,6 +28,7 @@ from transformer_conformance.binding.entries import (
     with_signature,
 )
 from transformer_conformance.binding.grouping import Mismatch
+from transformer_conformance.binding.kernel_features import kernel_features, with_features
 from transformer_conformance.binding.mask_forms import ADDED, MaskForm
 from transformer_conformance.binding.mask_search import (
     HAS_AN_EFFECT,
@@ -49,6 +50,8 @@ from transformer_reference.attention import attention
 from transformer_spec.variants import Choice
 
 _BY_PATTERN = {"A": "multi_head_attention", "AF": "encoder_layer", "AAF": "decoder_layer"}
+_LAZY = r"^lazy\b", r"dense|^param$|^add weight$|^(multi head|self) .*attention$"
+"""What makes parameters in a first call: in PyTorch, and in Flax or Keras."""
 
 
 @dataclass
@@ -63,7 +66,7 @@ class Masks:
 
 def bind_attending(subject: Subject, known: Arrangements) -> Binding:
     def inputs(built: Built) -> str:
-        lazy = says(r"^lazy\b", subject.definition.all_mentions)
+        lazy = says(_LAZY[subject.library.name == "jax"], subject.definition.all_mentions)
         weighted = bool(lazy or subject.library.parameters(built.module))
         weighted = weighted and subject.pin.component != "attention"
         return "states" if weighted else "heads"
@@ -85,14 +88,16 @@ def _plain(attempt: Attempt, bench: Bench) -> Binding:
         config = replace(
             PROBE, heads=1, d_model=query.shape[-1], max_length=arrays[0].shape[-2] + 1
         )
-        return _calling(masks, SEQUENCES)(attempt.build(config))(query, *arrays, **features)
+        own = replace(masks, call=with_features(masks.call, extensions, features))
+        return _calling(own, SEQUENCES)(attempt.build(config))(query, *arrays, **features)
 
-    make = with_signature(call, SEQUENCES, [*masks.carriers, *masks.flags])
+    extensions = kernel_features(bench, masks.call, "causal" in masks.flags)
+    make = with_signature(call, SEQUENCES, [*masks.carriers, *masks.flags, *extensions])
     entry = entry_for(
         attempt.recipe,
         "attention",
         make,
-        str(masks.call),
+        str(masks.call) + f"; takes {', '.join(extensions)}" * bool(extensions),
         settled=_causality(attempt.subject, masks),
         tentative=tentative(replace(attempt, call=masks.call), bench),
         doubt=masks.doubt,

@@ -20,7 +20,7 @@ BATCH, LENGTH = 3, 6
 FIRST_WORD = END + 1
 _NOISE = 2e-5
 _LIBRARIES = re.compile(
-    rf"({'|'.join(sys.stdlib_module_names)}|torch|numpy|einops|transformer_\w+)\b"
+    rf"({'|'.join(sys.stdlib_module_names)}|torch|numpy|einops|jax\w*|flax|keras|opt_einsum|transformer_\w+)\b"
 )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from transformer_conformance.binding.attempts import Binding, NoComponent
@@ -40,11 +40,13 @@ from transformer_conformance.entry import Entry
 from transformer_conformance.findings import Raised, Unverifiable, Violation
 from transformer_conformance.libraries import load_library
 from transformer_conformance.pulse import quiet, step
+from transformer_conformance.settings import Settings
 from transformer_spec import InputError
 
 _BINDERS: dict[str, Callable[[Subject, Arrangements], Binding]] = {
     "softmax": bind_softmax,
     "layer_norm": bind_pointwise,
+    "rms_norm": bind_pointwise,
     "feed_forward": bind_pointwise,
     "embedding": bind_pointwise,
     "dropout": bind_pointwise,
@@ -65,7 +67,9 @@ _BINDERS: dict[str, Callable[[Subject, Arrangements], Binding]] = {
     "luong": bind_decoder,
 }
 
-_OTHER_LIBRARIES = {"tensorflow", "keras", "jax", "flax", "haiku", "mxnet", "paddle", "mlx"}
+_OTHER_LIBRARIES = {"tensorflow", "haiku", "equinox", "mxnet", "paddle", "mlx"}
+_ON_JAX = {"jax", "flax", "keras"}
+_KERNELS = r"\b(flash|grouped|gqa|mqa|multi query|alibi|sliding|window)\b"
 _WHOLE = r"transformer$|gpt|seq2seq|model$|encoder decoder|\blm$"
 _INVERSION = r"~|logical_not|== *(0|False)|\b1(\.0?)? *- |masked_fill|where|\bnot\b|\.eq\(0"
 
@@ -73,11 +77,10 @@ _INVERSION = r"~|logical_not|== *(0|False)|\b1(\.0?)? *- |masked_fill|where|\bno
 class Binder:
     """Binds a definition on first use, and once."""
 
-    def __init__(
-        self, definitions: Sequence[Definition], pins: Mapping[str, Pin], device: str | None
-    ) -> None:
+    def __init__(self, definitions: Sequence[Definition], settings: Settings) -> None:
         """`definitions` are all that the target has, whether asked for or not."""
-        self._all, self._pins, self._device = definitions, pins, device
+        self._all, self._pins, self._device = definitions, settings.pins, settings.device
+        self._held = settings.held
         self._known: Arrangements = {}
         self._outcomes: dict[Definition, Binding | Entry | str] = {}
         self.kinds = {d: kind for d in definitions if (kind := self._kind(d))}
@@ -90,7 +93,7 @@ class Binder:
         if isinstance(outcome, Entry) and isinstance(outcome.make, Unverifiable):
             inner = [d for d in definition.direct_uses if self.kinds.get(d) == "transformer"]
             for binding in self._bound(inner) if outcome.component == "transformer" else ():
-                if binding.entry.settled["stacks"] != "encoder_only":
+                if binding.entry.settled.get("stacks") != "encoder_only":
                     return f"a wrapper around {binding.entry.name}"
         return outcome
 
@@ -141,8 +144,19 @@ class Binder:
 
     def _bind(self, definition: Definition) -> Binding | Entry | str:
         kind, pinned = self.kinds[definition], self._pin(definition).component
-        if not pinned and kind not in RECURRENT and says(BEYOND_THE_PAPER, [definition.name]):
-            return "not from the paper"
+        gated = kind == "feed_forward" and says("glu|gated", [definition.name])
+        kernel = kind == ATTENDING and not definition.is_class and says(_KERNELS, [definition.name])
+        covered = pinned or gated or kernel or kind in (*RECURRENT, "rms_norm")
+        if kind in (ATTENDING, "positional_encoding") and not pinned:
+            models = [d for d in self.users(definition) if self.kinds[d] == "transformer"]
+            rotary = says(r"\b(rotary|rope|freqs|cos)\b", definition.all_mentions)
+            for binding in self._bound(models if rotary else []):
+                if binding.entry.component == "rotary_decoder":
+                    return f"checked through {binding.entry.name}"
+        if not covered and says(BEYOND_THE_PAPER, [definition.name]):
+            return "not in the spec"
+        if kind not in _BINDERS:
+            raise InputError(f"{definition.name}: a {kind} is checked only through an adapter")
         parts = [self.kinds.get(part) for part in definition.uses]
         if kind == "embedding" and not pinned and "positional_encoding" in parts:
             return WITHIN_A_MODEL
@@ -155,7 +169,7 @@ class Binder:
         try:
             if other := _OTHER_LIBRARIES & definition.all_packages:
                 raise Unverifiable(
-                    f"it is written in {min(other)}; NumPy and PyTorch are supported"
+                    f"it is written in {min(other)}; NumPy, PyTorch, JAX, Flax and Keras 3 are supported"
                 )
             subject = self._subject(definition, kind)
             with step(definition.label), quiet(), subject.library.seeded(0):
@@ -169,10 +183,10 @@ class Binder:
 
     def _serves_a_recurrent_model(self, definition: Definition) -> bool:
         """Attention with no heads that says so, scores through tanh, or lies beside an RNN."""
-        if says(r"heads?\b", definition.all_mentions):
+        if says(r"heads?\b|cap\b|causal", definition.all_mentions):
             return False
-        if says(NAMED_ALIGNING, [definition.name]):
-            return True
+        if says(BEYOND_THE_PAPER, [definition.name]):
+            return bool(says(rf"{NAMED_ALIGNING}|\blocal\b", [definition.name]))
         neighbours = {name for d in self._all if d.file == definition.file for name in d.mentions}
         steps = {"hidden", "encoder_outputs"} <= definition.mentions
         unscaled = steps or not re.search(r"sqrt|0\.5|scale", definition.code)
@@ -186,7 +200,9 @@ class Binder:
         else:
             wholes = [d for d in models if d in definition.direct_uses]
         found = [b.entry for b in self._bound(wholes) if not b.entry.unmatched]
-        both = [e for e in found if definition.is_class or e.settled["stacks"] != "encoder_only"]
+        both = [
+            e for e in found if definition.is_class or e.settled.get("stacks") != "encoder_only"
+        ]
         return both[0].name if both else ""
 
     def _subject(self, definition: Definition, kind: str) -> Subject:
@@ -195,7 +211,8 @@ class Binder:
         in_torch = "torch" in packages or (
             "numpy" not in packages and any("torch" in d.all_packages for d in users or self._all)
         )
-        library = load_library("torch" if in_torch else "numpy", self._device)
+        name = "jax" if packages & _ON_JAX else "torch" if in_torch else "numpy"
+        library = load_library(name, self._device)
         parts: dict[str, list[Recipe]] = defaultdict(list)
         if kind == ATTENDING and re.search("layer|block|coder", words(definition.name)):
             simpler = [
@@ -212,10 +229,13 @@ class Binder:
             ]
             for binding in self._bound(simpler):
                 parts[binding.entry.component].append(binding.recipe)
-        if kind == "transformer":  # Which weight is which shows most clearly in the parts.
+        rotary = says(r"\b(rotary|rope)\b", definition.all_mentions)
+        if kind == "transformer" and not rotary:  # The parts show best which weight is which.
             self._bound([d for d in reversed(definition.uses) if self.kinds.get(d) == ATTENDING])
         configs = [d for d in self._all if d.is_configuration]
-        return Subject(definition, kind, library, self._pin(definition), parts, configs, users)
+        return Subject(
+            definition, kind, library, self._pin(definition), parts, configs, users, self._held
+        )
 
     def _unbound(self, definition: Definition, kind: str, error: Exception) -> Entry | str:
         name = words(definition.name)

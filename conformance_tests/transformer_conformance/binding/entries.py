@@ -5,6 +5,7 @@ import opcode
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from transformer_conformance.binding import hints
@@ -14,7 +15,7 @@ from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.pins import advice
 from transformer_conformance.binding.recipe import PROBE, Built, Recipe
-from transformer_conformance.binding.weights import Arrangements, Weights
+from transformer_conformance.binding.weights import Arrangements, Weights, probe_config
 from transformer_conformance.discovery.kinds import BEYOND_THE_PAPER, says
 from transformer_conformance.dtypes import Array
 from transformer_conformance.entry import Entry
@@ -66,7 +67,8 @@ def as_block(
     doubt: str = "",
 ) -> Binding:
     """For a component that has parameters. `calling` gives the call of the spec's protocol."""
-    subject, weights, unmatched = attempt.subject, None, _beyond_the_paper(bench, attempt.call)
+    subject, weights = attempt.subject, None
+    unmatched = "" if component == "rms_norm" else _beyond_the_paper(bench, attempt.call)
     try:
         weights = (
             None if unmatched else Weights(component, bench, attempt.call, attempt.bench, known)
@@ -104,6 +106,16 @@ def as_block(
 
         return Block(built.module, calling(built), named)
 
+    def adopt(module: Any, heads: int) -> tuple[Block[Any], Mapping[str, str]]:
+        assert weights
+        config = weights.size_of(module, heads)
+        built = attempt.recipe.build(probe_config(1, heads))
+        built.module = built.function = module
+        built.sizes.config = config
+        attempt.adapt(built)
+        named = partial(weights.named, built, ids and ids(config))
+        return Block(module, calling(built), named), weights.places(config)
+
     if weights and not all(part.has_output for part in weights.slots.values()):
         callers = [
             user.mentions for user in subject.users if subject.definition in user.direct_uses
@@ -124,6 +136,7 @@ def as_block(
         heads=own_heads,
         tentative=tentative(attempt, bench, weights.unsure if weights else ""),
         doubt=doubt,
+        adopt=adopt if weights and component == "transformer" else None,
     )
     return Binding(
         entry,
@@ -147,6 +160,8 @@ def tentative(attempt: Attempt, bench: Bench, unsure: str = "") -> str:
     codes = bench.executed(attempt.call)
     if name := says(_MODERN, {n for code in codes for n in (*code.co_varnames, *code.co_names)}):
         return f"{start} its code has {name}, which the spec does not cover"
+    if says(BEYOND_THE_PAPER, [definition.name]):
+        return f"{start} its name suggests a feature that it cannot be told to leave out"
     if attempt.guessed:
         name = attempt.guessed[0]
         return f"{start} {name} was a guess; {advice(definition.name, f'arguments.{name}', 'ROLE')}"

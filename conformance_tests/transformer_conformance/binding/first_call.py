@@ -49,6 +49,8 @@ def _evident_role(subject: Subject, parameter: Parameter, first: bool) -> Value 
         return subject.pinned[name]
     if hints.matches(hints.SEGMENTS, name) and parameter.default is Parameter.empty:
         return "segments"
+    if name == "deterministic":
+        return hints.Fixed(True)
     if hints.matches(hints.TRAINING, name):
         return "training"
     if hints.matches(hints.NEED_WEIGHTS, name):
@@ -58,7 +60,7 @@ def _evident_role(subject: Subject, parameter: Parameter, first: bool) -> Value 
     if hints.matches(hints.MASK, name) and not first:
         return "mask"
     if not subject.definition.is_class and not first and (weight := hints.weight_role(name)):
-        in_attention = weight in ("gain", "bias") and subject.kind != "layer_norm"
+        in_attention = weight in ("gain", "bias") and not subject.kind.endswith("_norm")
         return None if in_attention else f"weight {weight}"
     return None
 

@@ -19,6 +19,7 @@ _N = r"(n|num|nb|no|number|n ?of|number of)"
 _WIDTH = r"(d|dim|dims|dimension|size|sz|width|features?|channels?|units?|len)"
 _SIZES: list[tuple[str, tuple[str, ...]]] = [
     (r"(.* )?(device|ctx device)", ("device",)),
+    (r"rngs", ("rngs",)),
     (r".*\bpad(ding)?\b.*|ignore (index|idx|id)", ("pad",)),
     (r".*\b(bos|sos|start)\b.*", ("start",)),
     (r".*\b(eos|end)\b.*", ("end",)),
@@ -32,6 +33,7 @@ _SIZES: list[tuple[str, tuple[str, ...]]] = [
         rf"v",
         ("vocab_size",),
     ),
+    (r".*\b(kv|key value) (heads?|groups?)|n local heads", ("kv_heads",)),
     (rf"heads? {_WIDTH}", ("d_k", "heads")),
     (rf"{_WIDTH} (per )?head|per head {_WIDTH}|d ?(k|v|q|kv|qk|key|value)", ("d_k",)),
     (rf"(q|k|v|qk|kv|query|key|value) {_WIDTH}|{_WIDTH} (q|k|v|qk)", ("d_k", "d_model")),
@@ -95,6 +97,7 @@ _FOR_KIND: dict[str, list[tuple[str, tuple[str, ...]]]] = {
 _GUESSES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(RECURRENT, ("d_model",)),
     "layer_norm": ("d_model", "shape"),
+    "rms_norm": ("d_model", "shape"),
     "feed_forward": ("d_model", "d_ff"),
     "embedding": ("d_model", "vocab_size"),
     "positional_encoding": ("d_model", "max_length"),
@@ -107,6 +110,10 @@ _REQUIRED: list[tuple[str, tuple[Any, ...]]] = [
     (r".*(bias|affine).*", (True,)),
     (r".*\b(act|activation)\b.*", ("relu",)),
     (r"reduction", ("mean",)),
+    (r"(rope|rotary) (base|theta)", (10_000.0,)),
+    (r"rope (freq|scaling)", (None,)),
+    (r"multiple of", (2,)),
+    (r"qk norm", (True,)),
     (
         r"dtype|(.* )?(name|type|path|dir|file)|.*\b(cache|past|state|rng|seed|init (fn|func|"
         r"method)|initiali[sz]er|weights)\b.*",
@@ -150,6 +157,8 @@ def setting_roles(parameter: Parameter, kind: str) -> list[str | Fixed] | None:
     """What to try for an argument that is no array. None leaves its default; empty is unknown."""
     name, default = parameter.name, parameter.default
     required = default is Parameter.empty
+    if name == "deterministic":
+        return [Fixed(True)]
     if is_flag(parameter):
         if matches(r"scaled?( emb\w*)?|.*smooth.*|batch first|bidir\w*", name):
             return [Fixed(True)]  # The spec's own choice, where the code leaves it open.

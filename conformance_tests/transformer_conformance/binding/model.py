@@ -24,6 +24,7 @@ from transformer_conformance.binding.entries import as_block, with_signature
 from transformer_conformance.binding.first_call import OUTPUTS
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.mask_search import find_form
+from transformer_conformance.binding.modern import bind_modern, is_rotary
 from transformer_conformance.binding.pins import mask_advice
 from transformer_conformance.binding.recipe import Built, Subject, parameters_of
 from transformer_conformance.binding.slots import pattern
@@ -207,6 +208,9 @@ def _bind(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
     }
     called = re.sub(r"=(key|query)\b", lambda found: f"={spoken[found[1]]}", str(call))
     called = re.sub(r"\b(\w+)=\1\b", r"\1", called) + notes
+    if stacks == "decoder_only" and is_rotary(attempt, bench):
+        with suppress(Mismatch):
+            return bind_modern(attempt, bench, "rotary_decoder", calling, called)
     binding = as_block(
         attempt, bench, "transformer", calling, known, settled=settled, ids=ids, called=called
     )

@@ -1,6 +1,7 @@
 """The components that treat each position alone: norm, feed-forward, embedding and dropout."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from transformer_conformance.binding.attempts import (
 from transformer_conformance.binding.bench import FIRST_WORD, Bench
 from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.entries import as_block
+from transformer_conformance.binding.grouping import Mismatch
+from transformer_conformance.binding.modern import bind_modern
 from transformer_conformance.binding.recipe import Built, Subject
 from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.binding.wrapping import wrapping
@@ -42,7 +45,10 @@ def of_one_array(call: Call) -> Any:
 def _bind(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
     kind, call = attempt.subject.kind, attempt.call
     settled: dict[str, Choice] = {}
+    called = str(call).replace("=query", "")
     if kind == "feed_forward":
+        with suppress(Mismatch):
+            return bind_modern(attempt, bench, "gated_feed_forward", of_one_array(call), called)
         settled = wrapping(bench, call)
     elif kind == "embedding":
         settled = _gain(attempt, bench)
@@ -55,7 +61,7 @@ def _bind(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
         of_one_array(call),
         known,
         settled=settled,
-        called=str(call).replace("=query", ""),
+        called=called,
     )
     output = bench.run(call)
     narrower = output is None or output.shape[-1] != bench.config.d_model

@@ -37,7 +37,8 @@ def turned(matrix: Matrix, values: Mapping[str, Array], transposed: bool, reads:
     """As the spec has it. `reads` says that d_model is its input's width, not its output's."""
     x = values[matrix.name]
     if matrix.axis is None:
-        width = x.shape[1]  # Of (d, d), of a convolution's (d, d, 1), and of a stacked (n, d, d).
+        # Of (d, d), a convolution's (d, d, 1), one head's (d, 1, d), and a stacked (n, d, d).
+        width = max(x.shape[-2:])
         squares = x.reshape(-1, width, width)
         return np.hstack(list(squares.mT if transposed else squares))
     x = np.moveaxis(x, matrix.axis, 0).reshape(x.shape[matrix.axis], -1)

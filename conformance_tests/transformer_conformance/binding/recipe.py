@@ -53,6 +53,8 @@ class Subject:
     """The target's configuration classes."""
     users: Sequence[Definition] = ()
     """The target's definitions that are built from it."""
+    held: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The only sizes of some axes."""
 
     @property
     def pinned(self) -> dict[str, str | Fixed]:
@@ -130,8 +132,8 @@ class Recipe:
         built = Built(self, sizes, None, subject.load(sizes))
         if subject.definition.is_class or subject.kind == "transformer":
             with subject.library.constructing():
-                built.module = built.call(self.arguments, {})
-            plain = subject.library.name == "numpy" and not callable(built.module)
+                built.module = subject.library.adopt(built.call(self.arguments, {}))
+            plain = subject.library.name != "torch" and not callable(built.module)
             built.function = getattr(built.module, "forward", None) if plain else built.module
         return built
 
@@ -176,6 +178,9 @@ class Built:
 
     def _own_config(self) -> Any:
         subject = self.recipe.subject
+        for name, value in subject.definition.options.items():
+            if hints.matches(hints.CONFIG, name) and name[0] != "_":
+                return value  # That of a live instance.
         if not subject.configs:
             return None
         mentioned = [c for c in subject.configs if c.name in subject.definition.mentions]
@@ -213,7 +218,10 @@ def recipes(subject: Subject, **extra: Any) -> Iterator[Recipe]:
         yield Recipe(subject, {})
         return
     constructor = subject.load(subject.sizes(PROBE, set(), extra))
-    for arguments, guessed in assignments(subject, parameters_of(constructor)):
+    own = parameters_of(constructor)
+    if not own and inspect.isclass(constructor):  # A metaclass, such as Flax's, may hide them.
+        own = parameters_of(constructor.__init__)[1:]
+    for arguments, guessed in assignments(subject, own):
         yield Recipe(subject, arguments, guessed)
 
 

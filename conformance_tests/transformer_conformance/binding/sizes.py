@@ -1,6 +1,7 @@
 """The value of each role at one size, for arguments, configuration objects and globals alike."""
 
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any
 
 from transformer_conformance.binding import hints
@@ -28,6 +29,7 @@ _DERIVED: dict[str, Callable[["Sizes"], Any]] = {
     "vocabulary": lambda s: _Vocabulary(s["vocab_size"]),
     "shape": lambda s: [s["d_model"]],
     "device": lambda s: s.device,
+    "rngs": lambda s: import_module("flax.nnx").Rngs(0),
 }
 _NO_ROLES = {"d_v", "learned_positions", "architecture", "window", "input_feeding"}
 ROLES = (*sorted(CONFIG_FIELDS - _NO_ROLES | _DERIVED.keys()), *_CONSTANTS)
@@ -61,6 +63,8 @@ class Sizes:
         self._taken.add(role)
         if role in self.extra:
             return self.extra[role]
+        if role == "kv_heads":
+            return self.config.kv_heads or self["heads"]
         return _CONSTANTS[role] if role in _CONSTANTS else getattr(self.config, role)
 
     def role_of(self, name: str) -> str | Fixed | None:

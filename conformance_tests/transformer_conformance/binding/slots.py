@@ -17,6 +17,7 @@ _ALONE = {
     "multi_head_attention": "A",
     "feed_forward": "F",
     "layer_norm": "",
+    "rms_norm": "",
     "dropout": "",
     "embedding": "T",
     "positional_encoding": "P?",
@@ -41,7 +42,7 @@ def name_slots(component: str, groups: Sequence[Group]) -> Slots:
     if component == "transformer":
         return _model(groups)
     if component in _ALONE:
-        most = component in ("multi_head_attention", "feed_forward", "layer_norm")
+        most = component in ("multi_head_attention", "feed_forward", "layer_norm", "rms_norm")
         if not re.fullmatch(_ALONE[component], pattern(groups)) or len(norms) > most:
             raise _unlike(groups)
         return dict(zip(("", "norm"), [*others, *norms], strict=False))

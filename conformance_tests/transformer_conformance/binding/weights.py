@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -84,6 +85,25 @@ class Weights:
 
     def used(self, config: Config) -> set[str]:
         return {name for part in self._slots(config).values() for name in part.names}
+
+    def size_of(self, module: Any, heads: int) -> Config:
+        """The layers and the vocabulary of a live instance."""
+        own = dict(module.named_parameters())
+        one, two = (self.used(probe_config(layers, heads)) for layers in (1, 2))
+        kinds = {_kind(name) for name in two - one}
+        count = sum(_kind(name) in kinds for name in own)
+        layers = count // len(two - one) if kinds else 1
+        table = own[self.slots["embedding"].names[0]]
+        return replace(probe_config(layers, heads), vocab_size=table.shape[0])
+
+    def places(self, config: Config) -> dict[str, str]:
+        """The path of each norm's module, and of each stack's first layer."""
+        slots = self._slots(config)
+        found = {n: ".".join(common_owner(g.names)) for n, g in slots.items() if g.kind == "N"}
+        for layer in ("encoder.0", "decoder.0"):
+            names = [name for n, g in slots.items() if n.startswith(layer) for name in g.names]
+            found[layer] = ".".join(common_owner(names))
+        return found
 
     def __str__(self) -> str:
         part = next((part for part in self.slots.values() if part.kind == "A"), None)

@@ -8,10 +8,12 @@ from transformer_conformance.checks import (
     beam,
     bleu,
     cells,
+    checkpoint,
     dropout,
     embeddings,
     layers,
     model,
+    modern,
     recurrent,
     softmax,
     training,
@@ -24,12 +26,14 @@ _CHAPTERS: tuple[ModuleType, ...] = (
     layers,
     embeddings,
     model,
+    modern,
+    checkpoint,
     dropout,
     training,
     beam,
     bleu,
 )
-_CHAPTERS += (cells, alignment, recurrent)
+_CHAPTERS += (cells, alignment, recurrent, modern, checkpoint)
 _BY_NAME = {component.name: component for chapter in _CHAPTERS for component in chapter.COMPONENTS}
 
 COMPONENTS = {name: _BY_NAME[name] for name in PROTOCOLS}

@@ -10,7 +10,15 @@ import numpy as np
 
 from transformer_conformance.candidate import Candidate
 from transformer_conformance.cases import Case
-from transformer_conformance.checks import dropout, general, masking, needs, softmax, wrapping
+from transformer_conformance.checks import (
+    dropout,
+    general,
+    kernel,
+    masking,
+    needs,
+    softmax,
+    wrapping,
+)
 from transformer_conformance.checks.masking import MASKED, UNMASKED
 from transformer_conformance.component import Check, Component, Regime, Search, call_block
 from transformer_conformance.draw import DISTINCT
@@ -61,7 +69,7 @@ def _draw_attention(trial: Trial) -> Case:
     (rows, columns), queries, keys = _lengths(trial, masks)
     d_k, d_v, size = draw.size("d_k", 8), draw.size("d_v", 8), _size(trial)
     keywords, axes = masks.fill(trial, (batch, queries, keys), ("batch", "one", rows, columns))
-    return Case(
+    case = Case(
         {
             "query": size * trial.normal(batch, heads, queries, d_k),
             "key": size * trial.normal(batch, heads, keys, d_k),
@@ -77,10 +85,11 @@ def _draw_attention(trial: Trial) -> Case:
         keywords,
         real_queries=real_queries(axes),
     )
+    return kernel.with_features(trial, case)
 
 
 def _attention(ref: Reference, case: Case, choices: Choices) -> Any:
-    return ref.attention(*case.arguments.values(), effective_mask(ref, case, choices)[:, None])
+    return kernel.attend(ref, case, effective_mask(ref, case, choices)[:, None])
 
 
 def _weights_are_a_distribution(trial: Trial) -> None:
@@ -204,6 +213,7 @@ COMPONENTS = [
             Check("ATT-2", _weights_are_a_distribution, [MASKED, softmax.VARIED], dtypes="every"),
             Check("ATT-3", _refuses_stray_values, [UNMASKED], effort=0.25),
             *_SHARED,
+            *kernel.CHECKS,
         ],
     ),
     Component(

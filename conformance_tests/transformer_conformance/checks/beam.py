@@ -211,9 +211,9 @@ COMPONENTS = [
                 partial(_finds, "returns another hypothesis than beam search finds", False),
                 [general.ANY, _MANY, _PATIENT],
                 is_formula=True,
-                after="BEAM-3",
+                after=["BEAM-3"],
             ),
-            Check("BEAM-2", _scores, [general.ANY, _MANY], after="BEAM-3"),
+            Check("BEAM-2", _scores, [general.ANY, _MANY], after=["BEAM-3"]),
             Check("BEAM-3", _ignores_the_irrelevant, [general.ANY, _MANY], weight_free=True),
             Check("BEAM-4", _stops_at_the_limit, [_ENDLESS], weight_free=True, effort=0.5),
             Check(

@@ -246,7 +246,7 @@ IN_LAYERS = (
         [_ONE_TOKEN],
         [*_IN_TRAINING, needs.no_input_norm],
         after_formula=True,
-        after="DRP-4",
+        after=["DRP-4"],
         effort=0.25,
     ),
 )

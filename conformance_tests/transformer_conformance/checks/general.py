@@ -46,7 +46,7 @@ def matches_reference(trial: Trial) -> None:
     trial.require_reference(case, trial.run(case), "output differs from the reference")
 
 
-def _gradients(trial: Trial) -> None:
+def gradients_match(trial: Trial) -> None:
     case = trial.case()
     upstream = trial.upstream(case)
     _, got = trial.instance(case).gradients(case, upstream)
@@ -158,7 +158,7 @@ def formula(requirement: str, *regimes: Regime, effort: float = 1) -> Check:
 def gradients(*regimes: Regime, effort: float = 0.5) -> Check:
     wanted = [needs.gradients]
     return Check(
-        "GEN-4", _gradients, regimes, wanted, dtypes="every", after_formula=True, effort=effort
+        "GEN-4", gradients_match, regimes, wanted, dtypes="every", after_formula=True, effort=effort
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.candidate import CACHED, Candidate
+from transformer_conformance.candidate import CACHED, Candidate, Path
 from transformer_conformance.cases import Case
 from transformer_conformance.checks import dropout, general, masking, needs
 from transformer_conformance.checks.embeddings import POSITION_VARIANTS, gain_is_legitimate
@@ -142,10 +142,10 @@ def sight(trial: Trial, case: Case) -> dict[str, Array]:
     return found
 
 
-def _cache_agrees(trial: Trial) -> None:
+def stepwise_agrees(path: Path, trial: Trial) -> None:
     case = trial.case()
-    message = "decoding one position at a time differs from the full pass"
-    trial.require_law(case, trial.run(case, CACHED), trial.run(case), message)
+    message = f"decoding {path.name} differs from the full pass"
+    trial.require_law(case, trial.run(case, path), trial.run(case), message)
 
 
 def _pads_are_unseen(trial: Trial) -> None:
@@ -186,7 +186,7 @@ _DECODER = _has("decoder")
 
 CACHE = Check(
     "MOD-2",
-    _cache_agrees,
+    partial(stepwise_agrees, CACHED),
     [_SEVERAL],
     [needs.takes("cached"), _DECODER],
     dtypes="every",

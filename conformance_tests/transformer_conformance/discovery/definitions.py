@@ -21,6 +21,7 @@ MOST_FILES = 2000
 READY_MADE = ("encoder", "decoder")
 """A constructor that takes one of these is taken to use the class of that name beside it."""
 
+_FRAMEWORKS = ("torch", "jax", "flax", "keras")
 _NOT_THE_PRODUCT = {"site-packages", "node_modules", "build", "venv", "test", "tests"}
 
 
@@ -149,7 +150,9 @@ class Finder:
                 project=self.project,
                 load=lambda: value,
                 packages=frozenset(map(_package, [value, *named])),
-                find_uses=lambda: [] if _package(value) == "torch" else [*map(self._loaded, own)],
+                find_uses=lambda: (
+                    [] if _package(value) in _FRAMEWORKS else [*map(self._loaded, own)]
+                ),
                 is_class=inspect.isclass(value),
             )
         return self._known[value]

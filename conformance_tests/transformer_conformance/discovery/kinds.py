@@ -15,6 +15,7 @@ NAMED_ALIGNING = r"\b(bahdanau|luong|additive)\b"
 KIND_OF = dict.fromkeys(
     ("attention", "multi_head_attention", "encoder_layer", "decoder_layer"), ATTENDING
 ) | dict.fromkeys(("additive_attention", "luong_attention"), ALIGNING)
+KIND_OF |= {"gated_feed_forward": "feed_forward", "rotary_decoder": "transformer"}
 """The components whose kind is not their own name."""
 RECURRENT = (ALIGNING, "lstm_cell", "bidirectional_encoder", "bahdanau", "luong")
 
@@ -49,12 +50,13 @@ _BY_NAME = {
         r"(enc\w*|emb\w*|signal|table)|^pe$|^sinusoids?$"
     ),
     "softmax": r"^((masked|stable|safe|my|np|numpy|custom) )?soft ?max$",
+    "rms_norm": r"\brms ?(layer ?)?norm$",
     "layer_norm": (
         r"^(?!.*(resid|add|pre|post|skip)).*layer ?norm\w*( \w+)?$|"
         r"^(norm|ln|normali[sz]ation( layer)?)$"
     ),
     "dropout": r"^((my|custom) )?dropout( layer)?$",
-    "feed_forward": r"feed ?f(or)?wa?r?d|\b(ffn|pwff|pffn|ff|mlp)\b|p(ositi|oint)\w* ?wise",
+    "feed_forward": r"feed ?f(or)?wa?r?d|\b(ffn|pwff|pffn|ff|mlp)\b|p(ositi|oint)\w* ?wise|(swi|ge) ?glu",
     "embedding": r"\b(embed|embeds|embedder|embeddings?)( (layer|block|module))?$",
 }
 _BY_CODE = {
@@ -139,7 +141,12 @@ def _is_callable(definition: Definition) -> bool:
 def _attends(definition: Definition) -> bool:
     names = definition.all_mentions
     own = says(_ATTENTION, [definition.name])
-    weighs = says(r"soft ?max|^exp2?$|scaled dot|attention forward", names) or not definition.node
+    weighs = (
+        says(r"soft ?max|^exp2?$|scaled dot|attention forward|^dot product att", names)
+        or not definition.node
+    )
+    on_jax = definition.all_packages & {"flax", "keras"}
+    weighs = weighs or bool(on_jax and says(r"^(multi head|self) .*attention$", names))
     has_heads = says(r"^(q|query)\b", names) and says(r"^(k|key)\b", names)
     takes_parts = definition.is_class and says(_ATTENTION, definition.mentions)
     return bool(

@@ -30,7 +30,7 @@ from transformer_spec import InputError
 
 Defined = ast.ClassDef | ast.FunctionDef
 
-_NEVER_LOCAL = {*sys.stdlib_module_names, "torch", "numpy"}
+_NEVER_LOCAL = {*sys.stdlib_module_names, "torch", "numpy", "jax", "flax", "keras"}
 _LEVELS_UP = 4
 _CHANGING_METHODS = ("add_argument", "update", "append")
 _serial = itertools.count()

@@ -6,12 +6,13 @@ from transformer_conformance.faults import (
     general,
     layers,
     masks,
+    modern,
     recurrent,
     search,
     training,
 )
 
-_FAMILIES = (general, layers, attention, masks, embeddings, training, search, recurrent)
+_FAMILIES = (modern, general, layers, attention, masks, embeddings, training, search, recurrent)
 """Where the signs of two faults fit one finding, the earlier fault is the narrower."""
 
 FAULTS = {fault.id: fault for family in _FAMILIES for fault in family.FAULTS}

@@ -2,7 +2,7 @@
 
 from transformer_conformance.libraries.base import Library
 from transformer_spec import InputError
-from transformer_spec.errors import torch_extra
+from transformer_spec.errors import extras
 
 
 def load_library(name: str, device: str | None) -> Library:
@@ -11,8 +11,13 @@ def load_library(name: str, device: str | None) -> Library:
 
         return NumPyLibrary(device)
     if name == "torch":
-        with torch_extra():
+        with extras():
             from transformer_conformance.libraries.torch_library import TorchLibrary
 
         return TorchLibrary(device)
-    raise InputError(f"an adapter's library is 'numpy' or 'torch', not {name!r}")
+    if name == "jax":
+        with extras():
+            from transformer_conformance.libraries.jax_library import JaxLibrary
+
+        return JaxLibrary(device)
+    raise InputError(f"an adapter's library is 'numpy', 'torch' or 'jax', not {name!r}")

@@ -1,10 +1,13 @@
 """What the suite needs from an array library."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from transformer_conformance.dtypes import Array, DType
+
+Pullback = Callable[[Any], tuple[Mapping[str, Any], Mapping[str, Any]]]
+"""To the gradients of the inputs and of the parameters; None for one that is not reached."""
 
 
 class Library(Protocol):
@@ -15,6 +18,8 @@ class Library(Protocol):
     dtypes: tuple[str, ...]
     """Those tried by default. Code in this library is taken to claim the first."""
     differentiable: bool
+    compiles: bool
+    """Whether each new shape is costly, so that cases should share a few."""
 
     def array(self, values: Array, dtype: DType, *, strided: bool = False) -> Any:
         """A native copy. Real numbers take `dtype`; ids and masks keep their kind."""
@@ -43,11 +48,13 @@ class Library(Protocol):
         self, module: Any, *, training: bool, gradients: bool
     ) -> AbstractContextManager[Any]: ...
 
-    def watch(self, native: Any) -> tuple[Any, Any]:
-        """An array to ask for the gradient of, and its copy to pass to the implementation."""
+    def differentiate(
+        self, module: Any, inputs: Mapping[str, Any], call: Callable[[Mapping[str, Any]], Any]
+    ) -> tuple[Any, Pullback]:
+        """The result of `call` on `inputs`, and the way back from its gradient."""
 
-    def gradients(self, output: Any, upstream: Any, leaves: Sequence[Any]) -> list[Any]:
-        """None for a leaf that the backward pass does not reach."""
+    def adopt(self, module: Any) -> Any:
+        """What stands for a module that binding has built."""
 
     def seeded(self, seed: int) -> AbstractContextManager[Any]:
         """Seed the library's global generator, and restore it afterwards."""

@@ -1,6 +1,6 @@
 """NumPy code. A module is any nest of objects, dictionaries and lists that holds arrays."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import ModuleType
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.dtypes import Array, DType
+from transformer_conformance.libraries.base import Pullback
 from transformer_spec import InputError
 
-_Slot = tuple[str, Any, Any]
+Slot = tuple[str, Any, Any]
 """A dotted name, the dictionary or list that holds the value, and its key there."""
 
 
@@ -21,6 +22,7 @@ class NumPyLibrary:
     device = "cpu"
     dtypes: tuple[str, ...] = ("float64", "float32")
     differentiable = False
+    compiles = False
 
     def __init__(self, device: str | None) -> None:
         if device not in (None, "cpu"):
@@ -39,7 +41,7 @@ class NumPyLibrary:
         return np.asarray(native).dtype.name
 
     def parameters(self, module: Any) -> dict[str, Any]:
-        return {name: holder[key] for name, holder, key in _real_arrays(module)}
+        return {name: holder[key] for name, holder, key in self.slots(module)}
 
     def is_trainable(self, parameter: Any) -> bool:
         return False
@@ -48,7 +50,7 @@ class NumPyLibrary:
         pass
 
     def load(self, module: Any, values: Mapping[str, Array], dtype: DType) -> None:
-        slots = [(name, holder, key, holder[key]) for name, holder, key in _real_arrays(module)]
+        slots = [(name, holder, key, holder[key]) for name, holder, key in self.slots(module)]
         # By identity, so that slots which hold one array, as tied weights do, go on holding one.
         new = {id(old): old for *_, old in slots}
         new |= {id(old): values[name] for name, *_, old in slots if name in values}
@@ -57,20 +59,28 @@ class NumPyLibrary:
             holder[key] = cast[id(old)]
 
     def has_modes(self, module: Any) -> bool:
-        return any(key == "training" for _, _, key in _walk(module))
+        return any(key == "training" for _, _, key in walk(module))
 
     @contextmanager
     def mode(self, module: Any, *, training: bool, gradients: bool) -> Iterator[None]:
-        for _, holder, key in _walk(module):
+        for _, holder, key in walk(module):
             if key == "training":
                 holder[key] = training
         yield
 
-    def watch(self, native: Any) -> tuple[Any, Any]:
+    def differentiate(
+        self, module: Any, inputs: Mapping[str, Any], call: Callable[[Mapping[str, Any]], Any]
+    ) -> tuple[Any, Pullback]:
         raise NotImplementedError
 
-    def gradients(self, output: Any, upstream: Any, leaves: Sequence[Any]) -> list[Any]:
-        raise NotImplementedError
+    def adopt(self, module: Any) -> Any:
+        return module
+
+    def slots(self, module: Any) -> Iterator[Slot]:
+        """Those that hold arrays of real numbers."""
+        for name, holder, key in walk(module):
+            if isinstance(holder[key], np.ndarray) and holder[key].dtype.kind == "f":
+                yield name, holder, key
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -100,7 +110,7 @@ class NumPyLibrary:
         return False
 
     def uses(self, module: Any, call: Callable[[], object]) -> list[str]:
-        slots = [(name, holder, key, holder[key]) for name, holder, key in _real_arrays(module)]
+        slots = [(name, holder, key, holder[key]) for name, holder, key in self.slots(module)]
         used: list[str] = []
         first_name = {id(array): name for name, *_, array in reversed(slots)}
         for _, holder, key, array in slots:
@@ -143,17 +153,11 @@ def _plain(value: Any) -> Any:
     return value.view(np.ndarray) if isinstance(value, _Recorded) else value
 
 
-def _real_arrays(module: Any) -> Iterator[_Slot]:
-    for name, holder, key in _walk(module):
-        if isinstance(holder[key], np.ndarray) and holder[key].dtype.kind == "f":
-            yield name, holder, key
-
-
-def _walk(node: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[_Slot]:
-    if isinstance(node, type | ModuleType) or id(node) in above:
+def walk(node: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[Slot]:
+    if isinstance(node, type | ModuleType) or hasattr(node, "dtype") or id(node) in above:
         return
     holder = node if isinstance(node, dict | list | tuple) else getattr(node, "__dict__", {})
     for key in list(holder) if isinstance(holder, dict) else range(len(holder)):
         if not isinstance(holder, tuple):
             yield f"{prefix}{key}", holder, key
-        yield from _walk(holder[key], f"{prefix}{key}.", (*above, id(node)))
+        yield from walk(holder[key], f"{prefix}{key}.", (*above, id(node)))

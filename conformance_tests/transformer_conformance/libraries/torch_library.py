@@ -1,6 +1,6 @@
 """PyTorch code. A module is an `nn.Module`, or None."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.findings import Unverifiable
+from transformer_conformance.libraries.base import Pullback
 from transformer_spec.errors import require_device
 
 
@@ -20,6 +21,7 @@ class TorchLibrary:
     namespace: Any = torch
     dtypes: tuple[str, ...] = ("float32", "float64", "bfloat16", "float16")
     differentiable = True
+    compiles = False
 
     def __init__(self, device: str | None) -> None:
         self.device = device or "cpu"
@@ -74,24 +76,31 @@ class TorchLibrary:
         with torch.set_grad_enabled(gradients):
             yield
 
-    def watch(self, native: Any) -> tuple[Any, Any]:
+    def differentiate(
+        self, module: Any, inputs: Mapping[str, Any], call: Callable[[Mapping[str, Any]], Any]
+    ) -> tuple[Any, Pullback]:
         # Autograd forbids writing to a leaf, but overwriting an input is another check's matter.
-        leaf = native.requires_grad_()
+        copies = {}
         with torch.enable_grad():
-            copy = torch.empty_strided(
-                leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device
-            )
-            return leaf, copy.copy_(leaf)
+            for name, leaf in inputs.items():
+                empty = leaf.new_empty_strided(leaf.shape, leaf.stride())
+                copies[name] = empty.copy_(leaf.requires_grad_())
+        output, own = call(copies), self.parameters(module)
 
-    def gradients(self, output: Any, upstream: Any, leaves: Sequence[Any]) -> list[Any]:
-        for leaf in leaves:
-            leaf.grad = None
-        if getattr(output, "requires_grad", False):
-            # Passing the gradient to `backward` would import SymPy, which takes half a second.
-            result = output.view_as(output)
-            result.register_hook(lambda _: upstream.to(output.dtype))
-            result.sum().backward()
-        return [leaf.grad for leaf in leaves]
+        def pullback(upstream: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+            for leaf in own.values():
+                leaf.grad = None
+            if getattr(output, "requires_grad", False):
+                # Passing the gradient to `backward` would import SymPy, which takes half a second.
+                result = output.view_as(output)
+                result.register_hook(lambda _: upstream.to(output.dtype))
+                result.sum().backward()
+            return {n: x.grad for n, x in inputs.items()}, {n: x.grad for n, x in own.items()}
+
+        return output, pullback
+
+    def adopt(self, module: Any) -> Any:
+        return module
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:

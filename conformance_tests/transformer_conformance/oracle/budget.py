@@ -23,6 +23,8 @@ class Difference:
     index: tuple[int, ...]
     got: float
     expected: float
+    everywhere: Array
+    """The units of every element of that array."""
 
 
 class Budget:
@@ -51,6 +53,12 @@ class Budget:
         self._widen(_RUNS)
         return self._worst(got, self.exact).units > self.allowed
 
+    def tolerance(self, name: str) -> Array:
+        """How far each element may be off, after the second look."""
+        self._widen(_RUNS)
+        self._widen(_SECOND_LOOK_RUNS)
+        return self.allowed * self._units[name]
+
     def _widen(self, runs: int) -> None:
         if runs <= self._runs:
             return
@@ -73,5 +81,5 @@ class Budget:
             units = np.where(np.isfinite(self.exact[name]), units, 0.0)
             index = tuple(map(int, np.unravel_index(np.argmax(units), units.shape)))
             pair = float(values[index]), float(expected[name][index])
-            found.append(Difference(float(units[index]), name, index, *pair))
+            found.append(Difference(float(units[index]), name, index, *pair, units))
         return max(found, key=lambda difference: difference.units)

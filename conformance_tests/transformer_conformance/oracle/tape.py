@@ -93,6 +93,7 @@ class Taped(Wrapper):
             np.multiply: lambda g: (g * b, g * a),
             np.divide: lambda g: (g / b, -g * result / b),
             np.matmul: lambda g: (g @ b.mT, a.mT @ g),
+            np.sqrt: lambda g: (g / (2 * result),),
             np.exp: lambda g: (g * result,),
             np.tanh: lambda g: (g * (1 - result * result),),
         }

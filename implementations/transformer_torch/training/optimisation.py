@@ -1,12 +1,15 @@
 """The optimiser, the learning rate and checkpoint averaging (sections 5.3 and 6.1)."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
+from transformer_torch.architectures import Model
 from transformer_torch.recipe import Recipe
+from transformer_torch.recurrent import general_score_scale
 from transformer_torch.training.muon import Muon
 
 _RISE = 0.25
@@ -20,22 +23,26 @@ def adam(parameters: Iterable[Tensor], decay: float = 0.0) -> Optimizer:
     )
 
 
-def make_optimisers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
+def make_optimisers(model: Model, recipe: Recipe) -> list[Optimizer]:
     """Muon takes the matrices that map states to states, and leaves the rest to Adam."""
-    if recipe.optimiser == "adam":
-        return [adam(model.parameters(), recipe.weight_decay)]
-    matrices, rest = list[Tensor](), list[Tensor]()
+    config, groups = model.config, defaultdict(list)
     for name, parameter in model.named_parameters():
         is_map = parameter.ndim == 2 and min(parameter.shape) > 1 and not name.endswith("table")
-        (matrices if is_map else rest).append(parameter)
-    return [adam(rest, recipe.weight_decay), Muon(matrices, recipe.weight_decay)]
+        is_slow = name == "attention.w_k" and config.of_attention().score == "general"
+        groups[is_map and recipe.optimiser == "muon", is_slow].append(parameter)
+    optimisers = []
+    for (by_muon, is_slow), parameters in groups.items():
+        optimisers.append((Muon if by_muon else adam)(parameters, recipe.weight_decay))
+        for group in optimisers[-1].param_groups:
+            group["share"] = general_score_scale(config) if is_slow else 1.0
+    return optimisers
 
 
 def update(optimisers: Iterable[Optimizer], rate: float) -> None:
     """Apply the gradients at `rate`, and clear them."""
     for optimiser in optimisers:
         for group in optimiser.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group.get("share", 1.0)
         optimiser.step()
         optimiser.zero_grad()
 

@@ -69,7 +69,7 @@ def bind_alignment(subject: Subject, known: Arrangements) -> Binding:
     except Unlike:
         if subject.pin.component or re.search(NAMED_ALIGNING, words(subject.definition.name)):
             raise
-        raise NoComponent("not from the paper") from None
+        raise NoComponent("not in the spec") from None
     raise failures.verdict()
 
 

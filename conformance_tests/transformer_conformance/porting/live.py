@@ -1,0 +1,128 @@
+"""The weights and activations of a live PyTorch model, found by binding its class."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from transformer_conformance.binding import hints
+from transformer_conformance.binding.call import returned_arrays
+from transformer_conformance.dtypes import DTYPES, FLOAT32, Array
+from transformer_conformance.findings import Violation
+from transformer_conformance.libraries import load_library
+from transformer_conformance.porting.divergence import IDS, Divergence, compare
+from transformer_conformance.porting.stages import stages
+from transformer_conformance.pulse import quiet, target_code
+from transformer_conformance.runner import Run
+from transformer_conformance.settings import Settings
+from transformer_spec import END, Block, InputError
+from transformer_spec.variants import Choices, parse_choices
+
+
+def diff(
+    model: Any,
+    *sentences: Sequence[int],
+    heads: int | None = None,
+    expect: Mapping[str, object] = {},
+) -> Divergence:
+    """Run `model` beside the reference, on its source and decoder input, or on its only input.
+
+    Without `sentences` it gets made-up ids. Its weights and its mode are left as they are.
+    """
+    if not hasattr(model, "named_modules") or isinstance(model, type):
+        raise InputError(f"a live model is an instance of nn.Module, not {type(model).__name__}")
+    library, heads = load_library("torch", None), heads or _heads(model)
+    block, norms, choices = (_as_named if "embedding.table" in model.state_dict() else _bound)(model, heads)
+    assert block.weights
+    weights = {name: library.numpy(x) for name, x in block.weights().items()}
+    choices = {**choices, **parse_choices(expect)}
+    stacks = dict.fromkeys(stage.stack for stage in stages(weights))
+    inputs = [IDS[stack] for stack in stacks]
+    rng, size = np.random.default_rng(0), len(weights["embedding.table"])
+    sentences = sentences or tuple(
+        rng.integers(END + 1, size, n).tolist() for n in (9, 7)[: len(inputs)]
+    )
+    if len(sentences) != len(inputs):
+        raise InputError(f"this model takes {' and '.join(inputs)}, each as one list of ids")
+    seen: dict[str, Array] = {
+        name: np.array([ids]) for name, ids in zip(inputs, sentences, strict=True)
+    }
+    first = next(model.parameters())
+    natives = [library.array(x, FLOAT32).to(first.device) for x in seen.values()]
+
+    def record(name: str, value: Any) -> None:
+        x = library.numpy(next(returned_arrays(library, value)))
+        seen[name] = x.reshape(1, -1, x.shape[-1])  # With one sentence, every layout gives this.
+
+    modes = {part: part.training for part in model.modules()}
+    with ExitStack() as hooks:
+        for name, (path, before) in _taps(weights, norms, choices).items():
+            part = model.get_submodule(path)
+            hook = partial(lambda name, _, *arrays: record(name, arrays[-1]), name)
+            hooks.enter_context(
+                (part.register_forward_pre_hook if before else part.register_forward_hook)(hook)
+            )
+        try:
+            with quiet(), target_code(), library.mode(model, training=False, gradients=False):
+                output = block.call(*natives)
+        except Violation as error:
+            raise InputError(f"{type(model).__name__} {error.message}") from error
+        finally:
+            for part, training in modes.items():
+                part.training = training
+    record(list(stages(weights))[-1].name, output)
+    return compare(weights, seen, heads, DTYPES[library.dtype_name(first)], choices)
+
+
+_Opened = tuple[Block[Any], Mapping[str, str], Choices]
+
+
+def _as_named(model: Any, heads: int) -> _Opened:
+    """Its parameters have the spec's names, so its modules have them too."""
+    return Block(model, model, model.state_dict), {name: name for name, _ in model.named_modules()}, {}
+
+
+def _bound(model: Any, heads: int) -> _Opened:
+    """Its variants are those of a new instance of its class."""
+    name, run = type(model).__name__, Run(model, Settings(components=["transformer"], dtypes=["float32"]))
+    found = next((e for e in run.examinations if e.entry.name == name), None)
+    if not found or not found.entry.adopt:
+        why = found and (found.entry.unmatched or found.entry.flaw or found.entry.make)
+        raise InputError(f"cannot bind {name}: {why or run.why_empty}; dump its activations")
+    return *found.entry.adopt(model, heads), found.blame.as_part().choices
+
+
+def _heads(model: Any) -> int:
+    holders = [*model.modules(), getattr(model, "config", None)]
+    attributes = itertools.chain.from_iterable(getattr(h, "__dict__", {}).items() for h in holders)
+    counts = {
+        n for name, n in attributes if type(n) is int and hints.size_roles(name, "") == ("heads",)
+    }
+    if len(counts) != 1:
+        raise InputError("cannot tell the number of heads; give it")
+    return counts.pop()
+
+
+def _taps(
+    weights: Mapping[str, Array], norms: Mapping[str, str], choices: Mapping[str, Any]
+) -> dict[str, tuple[str, bool]]:
+    """For each stage, the module whose output it is, or whose input, if true.
+
+    A norm ends a post-norm sub-layer, and begins a pre-norm one.
+    """
+    taps, placement = {}, choices.get("norm_placement", "post")
+    every = list(stages(weights))
+    for before, stage in zip([None, *every], every, strict=False):
+        own = stage.name if stage.name.endswith("_norm") else f"{stage.name}_norm"
+        part = "feed_forward" if stage.name.endswith("feed_forward") else "attention"
+        is_pre = own == stage.name or placement in ("pre", f"pre_{part}")
+        if own in norms and is_pre and before:
+            taps[before.name] = norms[own], True
+        if own in norms and (own == stage.name or not is_pre):
+            taps[stage.name] = norms[own], False
+        if before and before.name.endswith(".input") and before.name not in taps and own in norms:
+            taps[before.name] = norms[f"{stage.stack}.0"], True
+    return taps
