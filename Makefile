@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: verify test report-card benchmark gpu-check
+.PHONY: verify test report-card frameworks history benchmark gpu-check
 
 verify: .venv/installed
 	$(BIN)/tspec verify
@@ -17,6 +17,12 @@ test: .venv/installed
 
 report-card: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python conformance_tests/tests/report_card.py
+
+frameworks: .venv/installed
+	$(BIN)/python -m benchmarks.frameworks
+
+history: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.history $(ARGS)
 
 benchmark: .venv-peers/installed
 	.venv-peers/bin/python -m benchmarks $(ARGS)

@@ -291,7 +291,8 @@ PLANTS = {
     "window-off-by-one": Plant("attention", in_zoo="window wide"),
     "cap-after-mask": kernel(
         "torch.tanh(scores / softcap)",
-        "torch.tanh(scores.masked_fill(hidden, -torch.inf) / softcap)\n        hidden = hidden & False",
+        "torch.tanh(scores.masked_fill(hidden, -torch.inf) / softcap)\n"
+        "        hidden = hidden & False",
     ),
     "packing-leaks": Plant("attention", in_zoo="packing leaks"),
     "rotary-offset-lost": Plant("rotary", in_zoo="offset lost"),

@@ -8,7 +8,10 @@ import torch
 from plants import SPECIMENS
 
 POST_NORM = "paper.py", "Transformer(50, 24, 3, 40, 3, 0.1, 64)"
-PRE_NORM = "model_styles.py", "GPT(GPTConfig(block_size=64, vocab_size=50, n_layer=3, n_head=3, n_embd=24))"
+PRE_NORM = (
+    "model_styles.py",
+    "GPT(GPTConfig(block_size=64, vocab_size=50, n_layer=3, n_head=3, n_embd=24))",
+)
 HALVED = "part.register_forward_hook(lambda _, __, y: y / 2)"
 
 

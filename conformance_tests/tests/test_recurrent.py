@@ -60,6 +60,13 @@ def test_a_fault_is_named_through_binding(tmp_path, name, old, new, fault):
     assert (fault,) in {finding.cause.faults for finding in report.findings if finding.cause}
 
 
+def test_a_missing_mask_is_not_put_down_to_another_fault(tmp_path):
+    edits = "torch.tanh(", "torch.relu(", ", pad_mask=None):", "):\n        pad_mask = None"
+    target, _ = Plant("BahdanauAttention", edits, file="recurrent.py").target(tmp_path)
+    causes = {f.requirement: f.cause.faults for f in verify(target, **QUICK).components[0].findings}
+    assert causes == {"BAH-1": ("score-activation",), "MSK-9": ("padding-attended",)}
+
+
 def test_an_unknown_formula_neither_passes_nor_fails(tmp_path):
     plant = Plant("BahdanauAttention", ("torch.tanh(", "torch.sin("), file="recurrent.py")
     assert verify(plant.target(tmp_path)[0], **QUICK).verdict == "unverified"

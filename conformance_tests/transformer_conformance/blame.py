@@ -103,6 +103,8 @@ class Blame:
     def _faults(
         self, candidate: Candidate, check: Check, dtype: str | None, example: Counterexample
     ) -> tuple[str, ...]:
+        if example.violation.fault:
+            return (example.violation.fault,)
         examination, raised = self._examination, isinstance(example.violation, Raised)
         compares = check.telling and dtype == examination.main_dtype and not candidate.unmatched
         if compares and (found := self._diagnose(candidate, check, dtype)):

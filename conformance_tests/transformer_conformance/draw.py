@@ -12,7 +12,7 @@ _T = TypeVar("_T")
 DISTINCT: Regime = {"sizes": ["distinct"]}
 """Every size is 2 or more and unlike the others, so that no two axes can be confused."""
 _USUAL = {"batch": 2, "queries": 3, "heads": 4, "source": 4, "length": 5, "keys": 5, "d_k": 6}
-_USUAL |= {"d_v": 7, "d_model": 8, "d_ff": 9}
+_USUAL |= {"d_v": 6, "d_model": 8, "d_ff": 9}
 
 
 class Draw:
@@ -33,7 +33,7 @@ class Draw:
     def confine(self, held: Regime, thrifty: bool) -> None:
         """`held` sizes overrule all others. If `thrifty`, sizes are the usual ones or the least."""
         self._held, self._thrifty = held, thrifty
-        self._least = thrifty and not self._regime and not self._choose(2)
+        self._least = thrifty and not self._regime and not self._choose(99)
 
     def pick(self, label: str, options: Sequence[_T]) -> _T:
         """One of `options`, among those that the regime lists, if it lists any of them."""
@@ -56,7 +56,9 @@ class Draw:
         if self._thrifty:
             fixed_by = label in self._held or label in self._regime
             allowed = options if fixed_by else range(least, least + 20 * step, step)
-            usual = (n for n in allowed if n >= _USUAL.get(label, 0) and not self._least)
+            # Many kernels need d_v = d_k, so only undirected cases have another.
+            wanted = _USUAL.get(label, 0) + (label == "d_v" and not self._regime)
+            usual = (n for n in allowed if n >= wanted and not self._least)
             options = [next(usual, allowed[0])]
         self.sizes.append(self._among(label, options))
         return self.sizes[-1]

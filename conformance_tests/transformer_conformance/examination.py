@@ -287,7 +287,7 @@ class Examination:
             cause=cause,
             excused=bool(violation.excuse),
             inputs=inputs_of(example.case),
-            errors=grid_of(violation.errors),
+            errors=grid_of(example.errors),
         )
 
     def _conventions(self) -> dict[str, object]:

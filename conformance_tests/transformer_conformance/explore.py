@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import hypothesis
@@ -14,6 +14,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from transformer_conformance.cases import Case
 from transformer_conformance.component import Check, Regime
 from transformer_conformance.draw import Draw
+from transformer_conformance.dtypes import Array
 from transformer_conformance.findings import Raised, Uninformative, Violation
 from transformer_conformance.trial import Trial
 
@@ -27,6 +28,8 @@ class Counterexample:
     order: tuple[int, int]
     """Smaller is simpler."""
     case: Case | None = None
+    errors: Array | None = None
+    """Those of the largest failing case, which shows best where they lie."""
 
 
 @dataclass
@@ -95,7 +98,11 @@ def _explore_regime(
                 found.uninformative = "it raises at the sizes tried"
                 return
             example = Counterexample(
-                violation, trial.draw.picks, (sum(trial.draw.sizes), sum(indices)), trial.last
+                violation,
+                trial.draw.picks,
+                (sum(trial.draw.sizes), sum(indices)),
+                trial.last,
+                violation.errors,
             )
             if violation.excuse:
                 found.excused = _simpler(found.excused, example)
@@ -140,7 +147,10 @@ def _below(options: int) -> strategies.SearchStrategy[int]:
 
 
 def _simpler(old: Counterexample | None, new: Counterexample) -> Counterexample:
-    return new if old is None or new.order < old.order else old
+    if old is None:
+        return new
+    errors = max(old.errors, new.errors, key=lambda x: 0 if x is None else x.size)
+    return replace(new if new.order < old.order else old, errors=errors)
 
 
 @contextmanager

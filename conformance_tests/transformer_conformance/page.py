@@ -5,25 +5,27 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from transformer_conformance.render import details, printable, render_summary
-from transformer_conformance.report import ComponentReport, Finding, Report
+from transformer_conformance.report import VERDICTS, ComponentReport, Finding, Report
 
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
-h1, summary { overflow-wrap: anywhere; }
-pre { font-size: 13px; white-space: pre-wrap; overflow-wrap: anywhere; background: #f5f5f4; padding: .6rem; }
-details { border-top: 1px solid #d6d3d1; padding: .5rem 0; }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1em; }
+body > details { border-top: 1px solid #d6d3d1; padding: .5rem 0; }
+h1, summary, pre { overflow-wrap: anywhere; }
+pre { font-size: 13px; white-space: pre-wrap; background: #f5f5f4; padding: .6rem; }
 summary { cursor: pointer; }
 h3 { font-size: 1rem; margin-bottom: .3rem; }
-.verdict { display: inline-block; min-width: 6em; margin-right: .6em; padding: 0 .3em; border-radius: 4px;
-  color: #fff; text-align: center; }
-.conforms { background: #15803d; } .variant { background: #0e7490; } .fragile { background: #a16207; }
-.unverified { background: #7e22ce; } .fails { background: #b91c1c; }
-table { border-collapse: collapse; } td { width: 12px; height: 14px; padding: 0; border: 1px solid #fff; }
+.verdict { display: inline-block; min-width: 6em; margin-right: .6em; border-radius: 4px; }
+.verdict { color: #fff; text-align: center; }
+.conforms { background: #15803d; } .variant { background: #0e7490; }
+.fragile { background: #a16207; } .unverified { background: #7e22ce; }
+.fails { background: #b91c1c; }
+table { border-collapse: collapse; }
+td { width: 12px; height: 12px; padding: 0; border: 1px solid #fff; }
 figure { margin: 0; overflow-x: auto; } figcaption { color: #57534e; font-size: 13px; }
 """
 _LEGEND = (
-    "Each element's error: grey within its budget, red beyond it, and darkest from a million times "
-    "on. Columns are the last axis, and rows all the others."
+    "Errors in a failing case: grey within the budget, red beyond it, and darkest from a million "
+    "times on. Columns are the last axis, and rows all the others."
 )
 
 
@@ -37,7 +39,7 @@ def to_html(report: Report) -> str:
     SubElement(head, "style").text = _STYLE
     _labelled(SubElement(body, "h1"), report.verdict, report.target)
     _add(body, "pre", *render_summary(report).plain.strip().splitlines()[1:])
-    for component in report.components:
+    for component in sorted(report.components, key=lambda c: -VERDICTS.index(c.verdict)):
         _component(body, component)
     return f"<!doctype html>\n{ElementTree.tostring(page, 'unicode', method='html')}\n"
 
@@ -46,7 +48,12 @@ def _component(body: Element, component: ComponentReport) -> None:
     troubled = component.verdict not in ("conforms", "variant")
     section = SubElement(body, "details", {"open": ""} if troubled else {})
     _labelled(SubElement(section, "summary"), component.verdict, component.label)
-    passed = (check.requirement for check in component.checks if check.status == "passed")
+    broken = {finding.requirement for finding in component.findings}
+    passed = (
+        c.requirement
+        for c in component.checks
+        if c.status == "passed" and c.requirement not in broken
+    )
     _add(section, "pre", *details(component), f"holds      {', '.join(dict.fromkeys(passed))}")
     for finding in component.findings:
         if finding.inputs or finding.errors:

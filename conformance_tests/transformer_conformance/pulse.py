@@ -1,5 +1,6 @@
 """The boundary around the target's own code."""
 
+import logging
 import time
 import traceback
 import warnings
@@ -66,5 +67,10 @@ def step(name: str) -> Iterator[None]:
 @contextmanager
 def quiet() -> Iterator[None]:
     """Hard inputs make correct code warn, and a caller's filters must not turn that to failure."""
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        yield
+    before = logging.root.manager.disable
+    logging.disable()  # Some libraries log a traceback for each error, beside raising it.
+    try:
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            yield
+    finally:
+        logging.disable(before)

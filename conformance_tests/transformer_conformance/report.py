@@ -42,7 +42,7 @@ class Finding:
     """Whether the input lay outside the ordinary range."""
     cause: Cause | None = None
     inputs: str = field(default="", repr=False)
-    """The smallest case's arrays, and `errors` its output's, for a page."""
+    """The smallest case's arrays, and the `errors` of a larger one, for a page."""
     errors: tuple[tuple[float, ...], ...] = field(default=(), repr=False)
 
     def to_json(self) -> dict[str, Any]:

@@ -103,9 +103,9 @@ def instance_in(place: str, attribute: str) -> object:
     if not Path(place).is_file():
         raise InputError(f"{place}: no such file")
     with _importing(place, Path(place).parent):
-        module = ModuleType("tspec_target")
-        module.__file__, sys.modules[module.__name__] = place, module  # So its source is found.
-        exec(compile(Path(place).read_bytes(), place, "exec"), vars(module))
+        module, file = ModuleType("tspec_target"), Path(place).resolve()
+        module.__file__, sys.modules[module.__name__] = str(file), module  # So its source is found.
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
     return _choose(vars(module), place, attribute)
 
 

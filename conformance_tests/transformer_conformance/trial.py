@@ -147,10 +147,9 @@ class Trial:
             amount = f": it holds {'NaN' if np.isnan(worst.got) else 'an infinity'}"
         elif times > 1e12:
             amount = ", where no rounding could explain it"
-        where = f"at {list(worst.index)} " if worst.index else ""
         raise Violation(
             f"{message.replace('{name}', worst.name)}{amount}",
-            f"{where}got {worst.got:.7g}, expected {worst.expected:.7g}",
+            str(worst),
             excuse=excuse,
             errors=worst.everywhere / budget.allowed,
         )

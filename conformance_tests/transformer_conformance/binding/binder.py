@@ -169,7 +169,8 @@ class Binder:
         try:
             if other := _OTHER_LIBRARIES & definition.all_packages:
                 raise Unverifiable(
-                    f"it is written in {min(other)}; NumPy, PyTorch, JAX, Flax and Keras 3 are supported"
+                    f"it is written in {min(other)}; NumPy, PyTorch, JAX, Flax and Keras 3 are "
+                    f"supported"
                 )
             subject = self._subject(definition, kind)
             with step(definition.label), quiet(), subject.library.seeded(0):

@@ -108,13 +108,13 @@ def as_block(
 
     def adopt(module: Any, heads: int) -> tuple[Block[Any], Mapping[str, str]]:
         assert weights
-        config = weights.size_of(module, heads)
+        own, config = weights.adopting(module, heads)
         built = attempt.recipe.build(probe_config(1, heads))
         built.module = built.function = module
         built.sizes.config = config
         attempt.adapt(built)
-        named = partial(weights.named, built, ids and ids(config))
-        return Block(module, calling(built), named), weights.places(config)
+        named = partial(own.named, built, ids and ids(config))
+        return Block(module, calling(built), named), own.places(config)
 
     if weights and not all(part.has_output for part in weights.slots.values()):
         callers = [

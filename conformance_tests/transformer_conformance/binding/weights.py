@@ -1,5 +1,6 @@
 """A definition's parameters under the spec's names, at any size."""
 
+import copy
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -86,15 +87,36 @@ class Weights:
     def used(self, config: Config) -> set[str]:
         return {name for part in self._slots(config).values() for name in part.names}
 
-    def size_of(self, module: Any, heads: int) -> Config:
-        """The layers and the vocabulary of a live instance."""
+    def adopting(self, module: Any, heads: int) -> tuple["Weights", Config]:
+        """For a live instance, which has its own sizes and may have other biases."""
         own = dict(module.named_parameters())
-        one, two = (self.used(probe_config(layers, heads)) for layers in (1, 2))
+        one, two = (self._matrices(probe_config(layers, heads)) for layers in (1, 2))
         kinds = {_kind(name) for name in two - one}
-        count = sum(_kind(name) in kinds for name in own)
-        layers = count // len(two - one) if kinds else 1
-        table = own[self.slots["embedding"].names[0]]
-        return replace(probe_config(layers, heads), vocab_size=table.shape[0])
+        layers = sum(_kind(name) in kinds for name in own) // len(two - one) if kinds else 1
+
+        def bias(owner: str | None, usual: str | None) -> str | None:
+            sibling = re.sub(r"weight$", "bias", owner or "")
+            return next((name for name in (usual, sibling) if name in own and name != owner), None)
+
+        config, adopted = probe_config(max(layers, 1), heads), copy.copy(self)
+        slots = {
+            slot: replace(
+                part,
+                matrices=tuple(replace(m, bias=bias(m.name, m.bias)) for m in part.matrices),
+                bias=bias(part.gain, part.bias),
+            )
+            for slot, part in self._slots(config).items()
+        }
+        adopted._traced = {(config.layers, heads): slots}
+        if odd := sorted(
+            adopted.used(config)
+            ^ {n for n, p in own.items() if p.requires_grad or n in adopted.used(config)}
+        ):
+            raise Mismatch(f"it and a new instance of its class differ in {odd[0]}")
+        return adopted, replace(config, vocab_size=len(own[slots["embedding"].names[0]]))
+
+    def _matrices(self, config: Config) -> set[str]:
+        return {matrix.name for part in self._slots(config).values() for matrix in part.matrices}
 
     def places(self, config: Config) -> dict[str, str]:
         """The path of each norm's module, and of each stack's first layer."""

@@ -64,7 +64,11 @@ def real_keys(case: Case, axis: str) -> Array:
 
 def _can_be_told(trial: Trial) -> None:
     if not trial.candidate.takes("key_mask"):
-        raise Violation("takes neither a mask nor lengths, so it reads padding as if it were text")
+        is_encoder = trial.candidate.component.name == "bidirectional_encoder"
+        raise Violation(
+            "takes neither a mask nor lengths, so it reads padding as if it were text",
+            fault="backward-reads-padding" if is_encoder else "padding-attended",
+        )
 
 
 KNOWS_PADDING = Check("MSK-9", _can_be_told, weight_free=True, effort=0)

@@ -56,7 +56,9 @@ _BY_NAME = {
         r"^(norm|ln|normali[sz]ation( layer)?)$"
     ),
     "dropout": r"^((my|custom) )?dropout( layer)?$",
-    "feed_forward": r"feed ?f(or)?wa?r?d|\b(ffn|pwff|pffn|ff|mlp)\b|p(ositi|oint)\w* ?wise|(swi|ge) ?glu",
+    "feed_forward": (
+        r"feed ?f(or)?wa?r?d|\b(ffn|pwff|pffn|ff|mlp)\b|p(ositi|oint)\w* ?wise|(swi|ge) ?glu"
+    ),
     "embedding": r"\b(embed|embeds|embedder|embeddings?)( (layer|block|module))?$",
 }
 _BY_CODE = {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.faults.attention import softmax_over
-from transformer_conformance.faults.fault import Fault, each, seen_in
+from transformer_conformance.faults.fault import Fault, each
 from transformer_reference.substitution import Function, Reference
 from transformer_reference.weights import scope
 
@@ -96,7 +96,6 @@ FAULTS = (
         each(
             "bidirectional_encoder", lambda ref, paper, w, x, real, n: paper(w, x, real | True, n)
         ),
-        seen_in("MSK-9", when=lambda seen: "encoder" in seen.candidate.component.name),
     ),
     Fault(
         "backward-misordered",
@@ -114,7 +113,6 @@ FAULTS = (
         "additive_attention",
         "the source's padding takes a share of the attention",
         "pass a mask, and set its scores to -inf before the softmax",
-        signs=seen_in("MSK-9"),
     ),
     Fault(
         "score-tanh-missing",

@@ -15,7 +15,7 @@ _Apply = Callable[[Arrays, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Hosted:
-    """It runs in evaluation mode. One that takes its shapes from a first call has none till then."""
+    """It runs in evaluation mode. A Linen or Keras module has no arrays until its first call."""
 
     def __init__(self, method: Any, apply: _Apply) -> None:
         self.arrays: Arrays = {}

@@ -14,6 +14,10 @@ OUTPUT_UNITS, GRADIENT_UNITS = 16, 64
 _RUNS, _SECOND_LOOK_ABOVE, _SECOND_LOOK_RUNS = 8, 6, 64
 
 
+def describe_element(index: tuple[int, ...], got: float, expected: float) -> str:
+    return f"at {list(index)} " * bool(index) + f"got {got:.7g}, expected {expected:.7g}"
+
+
 @dataclass(frozen=True)
 class Difference:
     """The element that is furthest off, in units."""
@@ -25,6 +29,9 @@ class Difference:
     expected: float
     everywhere: Array
     """The units of every element of that array."""
+
+    def __str__(self) -> str:
+        return describe_element(self.index, self.got, self.expected)
 
 
 class Budget:

@@ -89,7 +89,11 @@ def compare(
         if stage.name not in activations:
             continue
         case = _case(pending, weights, config, {**given, "tokens": activations[IDS[stage.stack]]})
-        given["x"] = got = case.judged(activations[stage.name].astype(float))
+        x = activations[stage.name].astype(float)
+        got = case.judged(x)
+        given["x"] = np.where(
+            np.isfinite(x), x, got
+        )  # Padding may hold NaN, which must not spread.
         name = " to ".join(dict.fromkeys([pending[0].name, stage.name]))
         with quiet():
             formula = _through(pending)
@@ -101,10 +105,7 @@ def compare(
                 found = account_for(
                     COMPONENTS["transformer"], formula, [(case, got)], dtype, choices
                 )
-                detail = (
-                    f"at {list(worst.index)} got {worst.got:.7g}, expected {worst.expected:.7g}"
-                )
-                result = _explained(replace(result, detail=detail), found, choices)
+                result = _explained(replace(result, detail=str(worst)), found, choices)
     return replace(result, unjudged=tuple(stage.name for stage in pending))
 
 

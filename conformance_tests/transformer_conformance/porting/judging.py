@@ -13,6 +13,7 @@ from transformer_conformance.cause import Cause
 from transformer_conformance.checks import COMPONENTS
 from transformer_conformance.dtypes import DTYPES, Array, DType
 from transformer_conformance.exhibits import grid_of, inputs_of
+from transformer_conformance.oracle.budget import describe_element
 from transformer_conformance.porting.explaining import account_for
 from transformer_conformance.porting.files import read_arrays
 from transformer_conformance.porting.vectors import FORMAT_VERSION, MANIFEST
@@ -179,7 +180,7 @@ def _finding(seen: Sequence[tuple[_Vector, Array]], dtype: DType, cause: Cause |
         verdict="fails",
         message=f"{len(wrong)} of {len(seen)} outputs differ from the reference",
         dtype=dtype.name,
-        smallest=f"{vector.id}: at {list(index)} got {got[index]:.7g}, expected {vector.expected[index]:.7g}",
+        smallest=f"{vector.id}: {describe_element(index, got[index], vector.expected[index])}",
         cause=cause,
         inputs=inputs_of(vector.case),
         errors=grid_of(errors),

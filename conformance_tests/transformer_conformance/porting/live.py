@@ -10,6 +10,7 @@ import numpy as np
 
 from transformer_conformance.binding import hints
 from transformer_conformance.binding.call import returned_arrays
+from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.dtypes import DTYPES, FLOAT32, Array
 from transformer_conformance.findings import Violation
 from transformer_conformance.libraries import load_library
@@ -19,7 +20,7 @@ from transformer_conformance.pulse import quiet, target_code
 from transformer_conformance.runner import Run
 from transformer_conformance.settings import Settings
 from transformer_spec import END, Block, InputError
-from transformer_spec.variants import Choices, parse_choices
+from transformer_spec.variants import VARIANTS, Choices, parse_choices
 
 
 def diff(
@@ -35,7 +36,9 @@ def diff(
     if not hasattr(model, "named_modules") or isinstance(model, type):
         raise InputError(f"a live model is an instance of nn.Module, not {type(model).__name__}")
     library, heads = load_library("torch", None), heads or _heads(model)
-    block, norms, choices = (_as_named if "embedding.table" in model.state_dict() else _bound)(model, heads)
+    block, norms, choices = (_as_named if "embedding.table" in model.state_dict() else _bound)(
+        model, heads
+    )
     assert block.weights
     weights = {name: library.numpy(x) for name, x in block.weights().items()}
     choices = {**choices, **parse_choices(expect)}
@@ -82,17 +85,29 @@ _Opened = tuple[Block[Any], Mapping[str, str], Choices]
 
 def _as_named(model: Any, heads: int) -> _Opened:
     """Its parameters have the spec's names, so its modules have them too."""
-    return Block(model, model, model.state_dict), {name: name for name, _ in model.named_modules()}, {}
+    return (
+        Block(model, model, model.state_dict),
+        {name: name for name, _ in model.named_modules()},
+        {},
+    )
 
 
 def _bound(model: Any, heads: int) -> _Opened:
     """Its variants are those of a new instance of its class."""
-    name, run = type(model).__name__, Run(model, Settings(components=["transformer"], dtypes=["float32"]))
+    name, run = (
+        type(model).__name__,
+        Run(model, Settings(components=["transformer"], dtypes=["float32"])),
+    )
     found = next((e for e in run.examinations if e.entry.name == name), None)
     if not found or not found.entry.adopt:
         why = found and (found.entry.unmatched or found.entry.flaw or found.entry.make)
         raise InputError(f"cannot bind {name}: {why or run.why_empty}; dump its activations")
-    return *found.entry.adopt(model, heads), found.blame.as_part().choices
+    choices = found.blame.as_part().choices
+    try:
+        block, norms = found.entry.adopt(model, heads)
+    except (Mismatch, Violation) as error:
+        raise InputError(f"cannot bind {name}: {error}; dump its activations") from error
+    return block, norms, {n: value for n, value in choices.items() if value != VARIANTS[n].default}
 
 
 def _heads(model: Any) -> int:
