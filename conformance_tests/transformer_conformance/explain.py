@@ -16,28 +16,31 @@ def explain(
     ] = None,
 ) -> None:
     """Explain a requirement, a variant or a fault. With no ID, list them all."""
-    from transformer_conformance.faults import FAULTS
-
-    if name is None:
-        for requirement in requirements().values():
-            print(f"{requirement.id:<8} {requirement.level:<7} {requirement.title}")
-        for variant in VARIANTS.values():
-            print(f"{variant.name:<18} {variant.summary}")
-        for fault in FAULTS.values():
-            print(f"{fault.id:<26} {fault.cause}")
-        return
-    key = name.partition("=")[0]
+    key = (name or "").partition("=")[0]
     if key.upper() in requirements():
         print(_requirement(requirements()[key.upper()]))
     elif key.lower() in VARIANTS:
         print(_variant(VARIANTS[key.lower()]))
-    elif key.lower() in FAULTS:
-        fault = FAULTS[key.lower()]
-        print(f"{fault.id}, in {fault.part}: {fault.cause}\n\nRemedy: {fault.remedy}.")
     else:
-        close = difflib.get_close_matches(key, [*requirements(), *VARIANTS, *FAULTS], n=1)
-        hint = f"did you mean {close[0]}?" if close else "tspec explain lists them"
-        raise InputError(f"no requirement, variant or fault {name!r}; {hint}")
+        print(_everything() if name is None else _fault(key))
+
+
+def _everything() -> str:
+    from transformer_conformance.faults import FAULTS  # It loads NumPy, which the rest can spare.
+
+    lines = [f"{r.id:<8} {r.level:<7} {r.title}" for r in requirements().values()]
+    lines += [f"{variant.name:<18} {variant.summary}" for variant in VARIANTS.values()]
+    return "\n".join([*lines, *(f"{fault.id:<26} {fault.cause}" for fault in FAULTS.values())])
+
+
+def _fault(key: str) -> str:
+    from transformer_conformance.faults import FAULTS
+
+    if fault := FAULTS.get(key.lower()):
+        return f"{fault.id}, in {fault.part}: {fault.cause}\n\nRemedy: {fault.remedy}."
+    close = difflib.get_close_matches(key, [*requirements(), *VARIANTS, *FAULTS], n=1)
+    hint = f"did you mean {close[0]}?" if close else "tspec explain lists them"
+    raise InputError(f"no requirement, variant or fault {key!r}; {hint}")
 
 
 def _requirement(requirement: Requirement) -> str:

@@ -213,7 +213,12 @@ class Binder:
             "numpy" not in packages and any("torch" in d.all_packages for d in users or self._all)
         )
         name = "jax" if packages & _ON_JAX else "torch" if in_torch else "numpy"
-        library = load_library(name, self._device)
+        try:
+            library = load_library(name, self._device)
+        except InputError as error:
+            if name == "torch":
+                raise
+            raise Unverifiable(str(error)) from error  # The target's other code can still be judged.
         parts: dict[str, list[Recipe]] = defaultdict(list)
         if kind == ATTENDING and re.search("layer|block|coder", words(definition.name)):
             simpler = [
