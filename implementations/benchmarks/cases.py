@@ -82,7 +82,7 @@ ON_CPU: dict[str, Training | Decoding] = {
 for _name in ("bahdanau", "luong"):
     ON_CPU[f"train-{_name}"] = Training("small", 8, "tanaka", architecture=_name)
     ON_CPU[f"beam-{_name}"] = Decoding(
-        Model("small", 300, "tanaka", architecture=_name),
+        Model("small", 600, "tanaka", 4000, _name),
         1500,
         corpus="tanaka",
         entrants=("tspec", "careful"),

@@ -29,7 +29,6 @@ MODELS = {
     "Luong local-p": 'architecture = "luong"\nwindow = "local-p"',
     "Transformer": "",
 }
-RECIPE = 'optimiser = "muon"\nwarmup = 50\npeak_rate = 6e-3'
 SENTENCE = "私 は 猫 で す 。"
 LENGTHS, TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048), 2048
 
@@ -37,7 +36,7 @@ LENGTHS, TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048), 2048
 def train(name: str, data: Path, work: Path, minutes: float) -> RunFolder:
     run = RunFolder(work / name.lower().replace(" ", "-"))
     settings = run.path.with_suffix(".toml")
-    settings.write_text(f"[model]\nvocab_size = 4000\n{MODELS[name]}\n[recipe]\n{RECIPE}\n")
+    settings.write_text(f"[model]\nvocab_size = 4000\n{MODELS[name]}\n")
     command: list[Any] = [sys.executable, "-m", "transformer_spec", "train", "--out", run.path]
     command += ["--config", settings, "--max-minutes", str(minutes)]
     command += ["--train", data / "train.ja", data / "train.en"]

@@ -45,9 +45,8 @@ def test_it_learns_translates_and_draws(tspec, files, monkeypatch, architecture,
     (alignment,) = attention_of(translator, "one two six")[1]
     assert alignment.weights.shape == (1, 1, 4, 4)
     assert "only Transformers" in tspec("export", "run", "--out", "exported")[2]
-    assert (
-        "a Transformer" in tspec("evaluate", "run", "--test", "valid.en", "valid.de", "--int8")[2]
-    )
+    _, out, err = tspec("evaluate", "run", "--test", "valid.en", "valid.de", "--int8")
+    assert "no local window" in err if "window" in more else "BLEU 100.00" in out
 
 
 @pytest.mark.parametrize("architecture", ["bahdanau", "luong"])

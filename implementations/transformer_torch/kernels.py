@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,12 +20,12 @@ class Bias(NamedTuple):
 Mask = Tensor | Bias | Literal["causal"] | None
 """The word stands for `causal_mask` of a sequence on itself, which a GPU need never build."""
 
-_Kernel = TypeVar("_Kernel", bound=Callable[..., Tensor])
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
 
 def _traceable(kernel: _Kernel) -> _Kernel:
     """Lets `__torch_function__` see it as one operation."""
-    return cast(_Kernel, wrap_torch_function(lambda *arguments: arguments[:1])(kernel))
+    return cast(_Kernel, wrap_torch_function(lambda first, *_, **__: (first,))(kernel))
 
 
 def product_dtype(weight: Tensor) -> torch.dtype:
@@ -51,6 +51,7 @@ def join_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
+@_traceable
 def softmax(scores: Tensor, mask: Tensor | None = None) -> Tensor:
     """Softmax over the last axis. A boolean mask is true where a score counts; a float one adds."""
     if mask is None:
@@ -94,6 +95,7 @@ def _as_bias(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return torch.where(occupied, bias, 0.0).to(dtype), occupied
 
 
+@_traceable
 def lstm_step(x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor) -> list[Tensor]:
     """The next hidden state and cell. `weights` are w_x, w_h and the bias."""
     w_x, w_h, bias = weights

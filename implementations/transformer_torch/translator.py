@@ -18,6 +18,7 @@ from transformer_torch.batching import Array, group, pad
 from transformer_torch.decoding.cache import Cache
 from transformer_torch.decoding.carried import CarriedState
 from transformer_torch.decoding.eager import EagerCache
+from transformer_torch.decoding.recurrent_runtime import RuntimeState, StepRuntime
 from transformer_torch.decoding.runtime import Runtime, RuntimeCache
 from transformer_torch.decoding.search import EXTRA_LENGTH, Hypothesis, Search, beam_search
 from transformer_torch.hardware import choose_device
@@ -32,6 +33,8 @@ _BATCH_ROWS = {"cpu": 128, "cuda": 2048}
 """Sentences times beams in a batch, by default."""
 _ROW_TOKENS = 128
 """A batch of longer sentences is made smaller, so that its cache is no larger."""
+
+_Engine = Callable[[Array, int, int], Cache | CarriedState | RuntimeState]
 
 
 class Translation(NamedTuple):
@@ -50,11 +53,11 @@ class Translator:
         self._longest = max(
             2, min(longest, max(config.max_length - EXTRA_LENGTH, config.max_length // 2))
         )
-        traceable = isinstance(model, Transformer) and config.d_k == config.d_v
+        traceable = config.d_k == config.d_v and config.window == "global"
         self._traced = self._device == "cpu" and traceable
-        self._runtimes: dict[int, Runtime] = {}
+        self._engines: dict[int, _Engine] = {}
         if int8 and not self._traced:
-            raise InputError("int8 needs the CPU, and a Transformer whose d_k equals its d_v")
+            raise InputError("int8 needs the CPU, and a model with d_k = d_v and no local window")
 
     @classmethod
     def load(
@@ -141,11 +144,18 @@ class Translator:
                     results[index] = hypotheses
         return results
 
-    def _engine(self, threads: int) -> Callable[[Array, int, int], Cache | CarriedState]:
-        if not isinstance(self.model, Transformer):
-            return partial(CarriedState, self.model)
-        if not self._traced:
-            return partial(EagerCache, self.model)
-        if threads not in self._runtimes:
-            self._runtimes[threads] = Runtime(self.model, int8=self._int8, threads=threads)
-        return partial(RuntimeCache, self._runtimes[threads])
+    def _engine(self, threads: int) -> _Engine:
+        if threads not in self._engines:
+            self._engines[threads] = engine(self.model, self._traced, self._int8, threads)
+        return self._engines[threads]
+
+
+def engine(model: Model, traced: bool, int8: bool, threads: int) -> _Engine:
+    """It takes a batch's source, its most steps and the candidates of each, and gives its state."""
+    if isinstance(model, Transformer):
+        if traced:
+            return partial(RuntimeCache, Runtime(model, int8=int8, threads=threads))
+        return partial(EagerCache, model)
+    if traced:
+        return partial(RuntimeState, StepRuntime(model, int8=int8, threads=threads))
+    return partial(CarriedState, model)

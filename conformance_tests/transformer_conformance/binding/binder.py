@@ -218,7 +218,9 @@ class Binder:
         except InputError as error:
             if name == "torch":
                 raise
-            raise Unverifiable(str(error)) from error  # The target's other code can still be judged.
+            raise Unverifiable(
+                str(error)
+            ) from error  # The target's other code can still be judged.
         parts: dict[str, list[Recipe]] = defaultdict(list)
         if kind == ATTENDING and re.search("layer|block|coder", words(definition.name)):
             simpler = [

@@ -38,7 +38,7 @@ def _stacks(candidate: Candidate) -> Choices:
     return {"stacks": f"{has.pop()}_only" if len(has) == 1 else "both"}
 
 
-def _output_form(trial: Trial) -> Choices:
+def output_form(trial: Trial) -> Choices:
     """Random weights all but never give logits whose exponentials add up to 1 in every row."""
     if trial.choices.get("stacks") == "encoder_only":
         return {}
@@ -231,7 +231,7 @@ COMPONENTS = [
         invoke=invoke,
         sight=sight,
         structure=_stacks,
-        evident=_output_form,
+        evident=output_form,
         searches=[
             Search(
                 [*LAYER_VARIANTS, *POSITION_VARIANTS],

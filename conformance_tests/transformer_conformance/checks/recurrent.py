@@ -55,6 +55,7 @@ def _model(name: str, requirement: str, forms: list[Regime], **own: Any) -> Comp
         invoke=model.invoke,
         fit=_fit,
         sight=model.sight,
+        evident=model.output_form,
         structure=lambda c: {**cells.kind_of_cell(c), **alignment.biases(c), "stacks": "both"},
         searches=[
             Search(

@@ -1,4 +1,4 @@
-"""Decoding with a recurrent model, whose whole past is its last state."""
+"""Decoding with a recurrent model in PyTorch: on a GPU, and under a local window."""
 
 import numpy as np
 import torch

@@ -24,15 +24,13 @@ class Runtime:
         traced: Any = model  # Symbols stand in for its tensors.
         source = Symbol.input("source", np.int64, "sentences", "length")
         memory = traced.encode(source, Symbol.input("places", np.int64, "length")).flat()
-        self.encoder = _session({f"memory{i}": x for i, x in enumerate(memory)}, int8, threads)
+        self.encoder = session({f"memory{i}": x for i, x in enumerate(memory)}, int8, threads)
 
         past = _TracedPast(model)
         tokens = Symbol.input("tokens", np.int64, "sentences", "beam")
         states = traced.decode(tokens, past.memory, past.places, past.mask, past)
-        log_p = Symbol("LogSoftmax", traced.logits(states))
-        top = Symbol("TopK", log_p, Symbol.input("count", np.int64, 1), outputs=2)
         written = {f"written{i}": buffer for i, buffer in enumerate(past.mask.written)}
-        self.decoder = _session({"log_p": top, "ids": top.output(1), **written}, int8, threads)
+        self.decoder = session(likeliest_outputs(traced.logits(states)) | written, int8, threads)
 
 
 class _TracedPast:
@@ -52,7 +50,13 @@ class _TracedPast:
         return tuple(map(Extended, self._buffers[2 * layer :], new))
 
 
-def _session(outputs: Mapping[str, Symbol], int8: bool, threads: int) -> Any:
+def likeliest_outputs(logits: Symbol) -> dict[str, Symbol]:
+    log_p = Symbol("LogSoftmax", logits)
+    top = Symbol("TopK", log_p, Symbol.input("count", np.int64, 1), outputs=2)
+    return {"log_p": top, "ids": top.output(1)}
+
+
+def session(outputs: Mapping[str, Symbol], int8: bool, threads: int) -> Any:
     graph, options = Graph(outputs, int8=int8), onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # The idle session's threads would otherwise spin on the cores that the other one needs.

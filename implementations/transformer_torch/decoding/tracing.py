@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 from torch.nn import functional
@@ -31,7 +32,7 @@ class Symbol:
         self.op, self.inputs, self.outputs, self.attributes = op, inputs, outputs, attributes
 
     @classmethod
-    def input(cls, name: str, dtype: type, *shape: str | int) -> "Symbol":
+    def input(cls, name: str, dtype: type, *shape: str | int | None) -> "Symbol":
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         return cls("input", info=helper.make_tensor_value_info(name, kind, shape))
 
@@ -39,7 +40,7 @@ class Symbol:
         return Symbol("output", self, index=index)
 
     @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any, kwargs: Any = None) -> "Symbol":
+    def __torch_function__(cls, function: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
         return _FUNCTIONS[function](*args, **(kwargs or {}))
 
     def __add__(self, other: Any) -> "Symbol":
@@ -48,8 +49,25 @@ class Symbol:
     def __mul__(self, other: Any) -> "Symbol":
         return Symbol("Mul", self, other)
 
-    def __matmul__(self, weight: Tensor) -> "Symbol":
-        return Symbol("MatMul", self, weight)
+    def __matmul__(self, other: Any) -> "Symbol":
+        return Symbol("MatMul", self, other)
+
+    def __getitem__(self, index: tuple[Any, ...]) -> "Symbol":
+        """Only to add an axis."""
+        return self.unsqueeze(index.index(None))
+
+    @property
+    def mT(self) -> "Symbol":
+        return Symbol("Transpose", self, perm=[0, 2, 1])
+
+    def chunk(self, count: int, axis: int) -> list["Symbol"]:
+        split = Symbol("Split", self, outputs=count, axis=axis, num_outputs=count)
+        return [split.output(index) for index in range(count)]
+
+    def tanh(self) -> "Symbol":
+        return Symbol("Tanh", self)
+
+    tanh_ = tanh
 
     def ne(self, other: int) -> "Symbol":
         return Symbol("Not", Symbol("Equal", self, other))
@@ -108,7 +126,19 @@ def _attention(query: Symbol, key: Any, value: Any, mask: Any) -> Symbol:
     return _split_heads(Symbol("Reshape", cached, Symbol("Shape", query)), heads)
 
 
-_FUNCTIONS: dict[Any, Callable[..., Symbol]] = {
+def _lstm_step(x: Symbol, hidden: Symbol, cell: Symbol, *weights: Tensor) -> list[Symbol]:
+    w_x, w_h, bias = weights
+    gates = (x @ w_x + bias + hidden @ w_h).chunk(4, -1)
+    i, f, g, o = map(Symbol, ("Sigmoid", "Sigmoid", "Tanh", "Sigmoid"), gates)
+    cell = f * cell + i * g
+    return [o * cell.tanh(), cell]
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.cat: lambda parts, axis: Symbol("Concat", *parts, axis=axis),
+    torch.maximum: lambda a, b: Symbol("Max", a, b),
+    kernels.softmax: lambda x, mask: Symbol("Softmax", Symbol("Where", mask, x, -math.inf)),
+    kernels.lstm_step: _lstm_step,
     functional.embedding: lambda ids, table, **_: Symbol("Gather", table, ids),
     functional.layer_norm: lambda x, _, weight, bias, eps: Symbol(
         "LayerNormalization", x, weight, bias, epsilon=eps
@@ -167,7 +197,7 @@ class Graph:
             self._graph.input.append(symbol.attributes["info"])
             return [symbol.attributes["info"].name]
         node = symbol
-        if self._int8 and symbol.op == "MatMul":
+        if self._int8 and symbol.op == "MatMul" and getattr(symbol.inputs[1], "ndim", 0) == 2:
             node = _quantised_product(*self._rows(symbol.inputs[0]), symbol.inputs[1])
         inputs = [self._name(value) for value in node.inputs]
         names = [
