@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import hypothesis
-from hypothesis import HealthCheck, Phase, strategies
-from hypothesis.configuration import set_hypothesis_home_dir
+from hypothesis import HealthCheck, Phase, configuration, strategies
 
 from transformer_conformance.cases import Case
 from transformer_conformance.component import Check, Regime
@@ -123,6 +122,7 @@ def _explore_regime(
     @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=count,
+        backend="hypothesis",
         database=None,
         deadline=None,
         phases=[Phase.generate, Phase.shrink],
@@ -156,9 +156,10 @@ def _simpler(old: Counterexample | None, new: Counterexample) -> Counterexample:
 @contextmanager
 def _scratch_storage() -> Iterator[None]:
     """Keep Hypothesis from writing its caches into the user's folder."""
+    before = vars(configuration).get("__hypothesis_home_directory")  # It has no getter.
     with tempfile.TemporaryDirectory() as folder:
-        set_hypothesis_home_dir(folder)
+        configuration.set_hypothesis_home_dir(folder)
         try:
             yield
         finally:
-            set_hypothesis_home_dir(None)
+            configuration.set_hypothesis_home_dir(before)

@@ -11,8 +11,8 @@ from transformer_conformance.draw import DISTINCT
 from transformer_conformance.dtypes import DType
 from transformer_conformance.findings import Uninformative, Violation
 from transformer_conformance.oracle.budget import OUTPUT_UNITS
+from transformer_conformance.parameter_shapes import variants_of
 from transformer_conformance.probes import CLEARLY_CLOSER, Explanation, Probes, probe, searchable
-from transformer_spec.parameters import parameters
 from transformer_spec.variants import VARIANTS, Choice, Choices
 
 _EXACT_UNITS = 3
@@ -21,20 +21,8 @@ _EXACT_UNITS = 3
 
 def structural_choices(candidate: Candidate) -> dict[str, Choice]:
     """The variants that follow from which parameters it has."""
-    choices: dict[str, Choice] = {}
-    names = set(candidate.parameter_names)
-    parts = {name.rpartition(".")[0] for name in names}
-    for name, parameter in parameters(candidate.component.name, SAMPLE).items():
-        if parameter.variant:
-            variant, value = parameter.variant
-            choices.setdefault(variant, VARIANTS[variant].default)
-            part = name.rpartition(".")[0]
-            held = part in parts or part.removesuffix("_norm") in parts or not part
-            lacks = parameter.default and name not in names and held
-            if lacks or (not parameter.default and name in names):
-                choices[variant] = value
-    if candidate.unmatched:
-        choices = {}
+    name, own = candidate.component.name, candidate.parameter_names
+    choices = {} if candidate.unmatched else variants_of(name, SAMPLE, own)
     if candidate.component.structure:
         choices |= candidate.component.structure(candidate)
     return choices | dict(candidate.entry.settled)

@@ -1,7 +1,7 @@
 """Which parts of its protocol a function implements, read from its signature."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from inspect import Parameter
 from typing import Any
@@ -27,6 +27,14 @@ class Interface:
     @property
     def arity(self) -> int:
         return len(self.positional)
+
+
+def with_signature(function: Any, positional: Sequence[str], keywords: Iterable[str] = ()) -> Any:
+    """For `read_interface` or `read_fields` to read."""
+    own = [Parameter(n, Parameter.POSITIONAL_OR_KEYWORD) for n in positional]
+    own += [Parameter(n, Parameter.KEYWORD_ONLY, default=None) for n in keywords]
+    function.__signature__ = inspect.Signature(own)
+    return function
 
 
 def read_interface(component: str, call: Callable[..., Any], fewest: int | None) -> Interface:

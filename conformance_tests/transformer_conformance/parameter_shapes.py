@@ -6,7 +6,7 @@ from dataclasses import replace
 from transformer_conformance.findings import Uninformative, Unverifiable
 from transformer_spec import Config
 from transformer_spec.parameters import Shape, parameters
-from transformer_spec.variants import Choices
+from transformer_spec.variants import VARIANTS, Choice, Choices
 
 _UNUSED = {
     "encoder_only": ("decoder", "output.", "source_"),
@@ -29,6 +29,20 @@ def fitted(config: Config, shapes: Mapping[str, Shape], fields: Collection[str])
             own["layers"] = max(own.get("layers", 1), int(rest.partition(".")[0]) + 1)
     changes: dict[str, object] = {name: size for name, size in own.items() if name not in fields}
     return replace(config, **changes)  # type: ignore[arg-type]
+
+
+def variants_of(component: str, config: Config, names: Collection[str]) -> dict[str, Choice]:
+    """The variants that follow from which parameters there are."""
+    choices: dict[str, Choice] = {}
+    parts = {"", *(name.rpartition(".")[0] for name in names)}
+    for name, parameter in parameters(component, config).items():
+        if parameter.variant:
+            variant, value = parameter.variant
+            choices.setdefault(variant, VARIANTS[variant].default)
+            part = name.rpartition(".")[0]
+            if parameter.default != (name in names) and parts & {part, part.removesuffix("_norm")}:
+                choices[variant] = value
+    return choices
 
 
 def shape_fault(

@@ -90,7 +90,7 @@ def _run_folder(model: Model, data: Path, work: Path) -> Path:
     vocabulary = Vocabulary.learn(
         itertools.chain.from_iterable(read_pairs(*train)), model.vocab_size
     )
-    config, recipe = resolve(model.preset, vocab_size=len(vocabulary))
+    config, recipe, _ = resolve(model.preset, vocab_size=len(vocabulary))
     torch.manual_seed(0)
     weights = Transformer(config).state_dict()
     weights["embedding.table"][: END + 1] = 0  # So that no reserved token is ever likely.

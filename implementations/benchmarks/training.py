@@ -69,7 +69,7 @@ def _prepared(job: Job, folder: Path) -> tuple[Config, Vocabulary, Iterator[Batc
         corpus.plan(job.batch_tokens, np.random.default_rng([0, n])) for n in itertools.count()
     )
     batches = map(corpus.batch, itertools.islice(itertools.chain.from_iterable(plans), job.steps))
-    config, _ = resolve(job.preset, vocab_size=len(vocabulary), architecture=job.architecture)
+    config, *_ = resolve(job.preset, vocab_size=len(vocabulary), architecture=job.architecture)
     return config, vocabulary, batches
 
 

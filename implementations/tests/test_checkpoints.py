@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from transformer_conformance import verify
@@ -57,6 +58,23 @@ def test_a_repositorys_own_code_is_never_run(tmp_path):
     with pytest.raises(InputError, match="never run"):
         verify(f"hf:{tmp_path}")
     assert not (tmp_path / "ran").exists()
+
+
+def test_weights_that_are_absent_or_damaged_are_refused(tmp_path):
+    target, file = saved("GPT2LMHeadModel", tmp_path), tmp_path / "model.safetensors"
+    save_file({"unrelated": torch.zeros(1)}, file)
+    with pytest.raises(InputError, match="lacks"):
+        verify(target)
+    file.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(InputError, match="cannot load"):
+        verify(target)
+
+
+def test_a_configuration_chooses_neither_the_kernel_nor_the_form_of_the_output(tmp_path):
+    target, file = saved("BertModel", tmp_path), tmp_path / "config.json"
+    more = {"attn_implementation": "flash_attention_9", "return_dict": False}
+    file.write_text(json.dumps(json.loads(file.read_text()) | more))
+    assert verify(target, checks=["GEN-1"], profile="quick").verdict == "conforms"
 
 
 @pytest.mark.parametrize("stored", ["stored_run_v1", "stored_run_v3"])

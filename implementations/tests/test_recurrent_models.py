@@ -52,7 +52,7 @@ def test_it_learns_translates_and_draws(tspec, files, monkeypatch, architecture,
 @pytest.mark.parametrize("architecture", ["bahdanau", "luong"])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_has_a_gradient_for_every_parameter(preset, architecture):
-    config, recipe = resolve(preset, architecture=architecture, vocab_size=9, d_model=4)
+    config, recipe, _ = resolve(preset, architecture=architecture, vocab_size=9, d_model=4)
     model, ids = build(config), torch.tensor([[4, 5, 6], [7, 8, 0]])
     with torch.autocast("cpu", torch.bfloat16):
         model.loss(ids, ids, 0.1).backward()
@@ -88,7 +88,7 @@ def test_a_stored_run_of_format_3_translates_and_continues(tspec, files):
 
 @pytest.mark.parametrize("architecture", ["bahdanau", "luong"])
 def test_the_benchmarks_baseline_is_the_same_model(architecture):
-    config, _ = resolve("small", architecture=architecture, vocab_size=9, d_model=6)
+    config, *_ = resolve("small", architecture=architecture, vocab_size=9, d_model=6)
     ours, theirs = build(config).eval(), RecurrentBaseline(config).eval()
     theirs.adopt(ours.state_dict())
     ids = torch.tensor([[4, 5, 6], [7, 8, 0]])

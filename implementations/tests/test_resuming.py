@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 
 import toy_corpus
 from transformer_torch import Translator
+from transformer_torch.recipe import RECIPES
 from transformer_torch.run_folder import RunFolder
 from transformer_torch.training import loop, monitor
 
@@ -107,6 +109,16 @@ def test_a_finished_run_says_so_and_a_larger_budget_extends_it(train):
     assert train("run", "--max-steps", 80)[0] == 0
     steps = logged("run", "step")
     assert (steps == sorted(set(steps)), steps[-1], weights("run") != before) == (True, 80, True)
+
+
+def test_a_run_keeps_its_recipe_when_the_preset_changes(train, monkeypatch):
+    train("unbroken")
+    at_update(monkeypatch, 17, lambda _: signal.raise_signal(signal.SIGTERM))
+    train("broken")
+    monkeypatch.setitem(RECIPES, "small", replace(RECIPES["small"], weight_decay=0.5))
+    status, said = train("broken")
+    assert (status, "keeps its weight_decay = 0.0" in said) == (0, True)
+    assert weights("broken") == weights("unbroken")
 
 
 def test_a_budget_that_is_already_spent_ends_a_stopped_run(train, monkeypatch):

@@ -1,3 +1,4 @@
+import json
 import os
 
 import numpy as np
@@ -11,6 +12,7 @@ from transformer_torch import storage
 from transformer_torch.loss import CrossEntropy, projected_loss
 from transformer_torch.model import Transformer
 from transformer_torch.recipe import Recipe, resolve
+from transformer_torch.scoring import Scorer
 from transformer_torch.training.corpus import Batch, Corpus, survey
 from transformer_torch.training.gradients import Gradients, compile_parts
 from transformer_torch.training.optimisation import learning_rate
@@ -129,7 +131,8 @@ def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("row", TABLE_3)
 def test_a_settings_file_can_state_every_row_of_table_3(row, tmp_path):
-    lines = [f"{name} = {str(value).lower()}" for name, value in vars(row.config).items()]
+    own = vars(row.config).keys() - row.config.inapplicable().keys()
+    lines = [f"{name} = {json.dumps(getattr(row.config, name))}" for name in own]
     (path := tmp_path / "row.toml").write_text("\n".join(["[model]", *lines]))
     assert resolve("base", path)[0] == row.config
 
@@ -152,7 +155,7 @@ def test_the_loss_is_the_same_across_its_chunks():
 
 @pytest.mark.parametrize("steps", [40, 100_000])
 def test_a_budget_of_any_size_reaches_the_peak_and_comes_down(steps):
-    config, recipe = resolve("base", max_steps=steps)
+    config, recipe, _ = resolve("base", max_steps=steps)
     rates = [learning_rate(recipe, config.d_model, s + 1, s / steps) for s in range(steps)]
     assert max(rates) == pytest.approx(6.988e-4, rel=1e-3)
     assert min(rates) > 0
@@ -162,6 +165,24 @@ def test_a_budget_of_any_size_reaches_the_peak_and_comes_down(steps):
 def test_without_a_budget_base_keeps_the_papers_recipe():
     recipe = resolve("base")[1]
     assert (recipe.schedule, recipe.warmup, recipe.max_steps) == ("paper", 4000, 100_000)
+
+
+@pytest.mark.parametrize("line", ["a <unk> dog", "é" + " long" * 900, "x=1, y --z"])
+def test_no_character_of_the_text_is_unknown(line):
+    vocabulary = Vocabulary.learn([line, "a short one", "\0 ▅ ▁"], 100)
+    assert vocabulary.decode(vocabulary.encode([line])[0]) == line
+
+
+def test_text_without_spaces_is_scored_by_its_characters():
+    hypotheses, references = ["私は黒い猫が好きです。"], [["私は白い猫が好きです。"]]
+    assert Scorer()(hypotheses, references).bleu == pytest.approx(74.19, abs=0.01)
+    assert "tok:13a" in Scorer()(["a cat ."], [["the cat ."]]).signature
+
+
+def test_the_width_of_a_head_follows_the_model_unless_it_is_given():
+    assert resolve("small", heads=8).config.d_k == 32
+    config = resolve("small", d_model=64, d_k=5).config
+    assert (config.d_k, config.d_v) == (5, 16)
 
 
 def test_the_vocabulary_keeps_characters_and_unifies_spaces_and_accents():

@@ -160,4 +160,4 @@ def checkpoint_average(checkpoints: Sequence[Mapping[str, Tensor]]) -> Mapping[s
 
 @adapter.component
 def bleu(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    return Scorer()(hypotheses, references).bleu
+    return Scorer("13a")(hypotheses, references).bleu

@@ -1,6 +1,7 @@
 """`hf:NAME`: a Hugging Face text model, as it was saved."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,14 +36,26 @@ def load(name: str) -> Adapter:
     """Code that a repository brings is never run."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    # Else it asks the hub to convert old weights, which opens a pull request in that repository.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = _kind(config)
-        model = _LOADERS[kind].from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
-    except (OSError, ValueError) as error:
+        model, loaded = _LOADERS[kind].from_pretrained(
+            name,
+            trust_remote_code=False,
+            attn_implementation=None,  # A configuration could name a kernel on the hub.
+            dtype=torch.float32,
+            return_dict=True,
+            output_loading_info=True,
+        )
+    except Exception as error:
         if "trust_remote_code" in str(error):
             raise InputError(f"{name} brings code of its own, which is never run") from error
-        raise InputError(f"cannot load {name}: {str(error).splitlines()[0]}") from error
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise InputError(f"cannot load {name}: {cause}") from error
+    if missing := sorted(key for key in loaded["missing_keys"] if "pooler" not in key):
+        raise InputError(f"{name} lacks {missing[0]}, which a {type(model).__name__} needs")
     if model.main_input_name != "input_ids":
         raise InputError(f"{name} is no text model: it takes {model.main_input_name}")
     adapter, block = Adapter("torch", dtypes=["float32"]), Block(None, _calling(model, kind))

@@ -50,7 +50,7 @@ def train(
     """Train a model on parallel text, one sentence a line."""
     with extras():
         from transformer_torch.training import start, team
-    settings = resolve(
+    request = resolve(
         preset,
         config,
         max_steps=max_steps,
@@ -62,7 +62,7 @@ def train(
     )
     keep_freed_memory()
     with team.joined(device) as members:
-        start.train(train, valid, out, *settings, members)
+        start.train(train, valid, out, request, members)
 
 
 def translate(
@@ -99,7 +99,9 @@ def translate(
 def evaluate(
     run: Run,
     test: Annotated[Pair, Option(metavar="SRC REF", help="Source text and its translation.")],
-    tokenize: Annotated[str, Option(help="13a, intl, char, zh, or none if tokenised.")] = "13a",
+    tokenize: Annotated[
+        str | None, Option(help="13a (char without spaces), intl, zh, or none if tokenised.")
+    ] = None,
     json_file: Annotated[Path | None, Option("--json", help="Also write the scores here.")] = None,
     beam: Beam = 4,
     alpha: Alpha = 0.6,

@@ -1,7 +1,8 @@
 """Softmax, attention, the LSTM and dropout, each in the form that suits the device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -105,7 +106,7 @@ def lstm_step(x: Tensor, hidden: Tensor, cell: Tensor, *weights: Tensor) -> list
 
 
 def lstm_sequence(x: Tensor, hidden: Tensor, *weights: Tensor) -> Tensor:
-    """Every hidden state, from one call of oneDNN's or cuDNN's LSTM."""
+    """Every hidden state, from one call of the library's LSTM."""
     (w_x, w_h, bias), dtype = weights, product_dtype(weights[0])
     parts = [w_x.T, w_h.T, bias, torch.zeros_like(bias)]
     # cuDNN wants them side by side in one buffer.
@@ -114,8 +115,20 @@ def lstm_sequence(x: Tensor, hidden: Tensor, *weights: Tensor) -> Tensor:
     parts = [view.view(part.shape) for view, part in zip(views, parts, strict=True)]
     first = hidden[None].to(dtype).contiguous()
     state, train = (first, torch.zeros_like(first)), torch.is_grad_enabled()
-    with torch.autocast(x.device.type, enabled=False):
+    # cuDNN rounds float32 to TF32, and oneDNN trains more slowly than PyTorch's own loop.
+    backend = torch.backends.cudnn if x.is_cuda else torch.backends.mkldnn
+    avoided = dtype == torch.float32 and (x.is_cuda or train)
+    with torch.autocast(x.device.type, enabled=False), _off(backend) if avoided else nullcontext():
         return torch.lstm(x.to(dtype), state, parts, True, 1, 0.0, train, False, True)[0]
+
+
+@contextmanager
+def _off(backend: Any) -> Iterator[None]:
+    was, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = was
 
 
 def dropout(x: Tensor, rate: float | Tensor) -> Tensor:

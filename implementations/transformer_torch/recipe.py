@@ -4,7 +4,7 @@ import math
 import tomllib
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from transformer_spec import PRESETS, Config, InputError
 from transformer_spec.config import require_choice, require_count, require_flag
@@ -50,6 +50,7 @@ class Recipe:
             require_choice(name, getattr(self, name), choices)
 
 
+BUDGET = frozenset({"max_steps", "max_minutes"})
 _CHOICES = {
     "optimiser": ("adam", "muon"),
     "schedule": ("paper", "linear"),
@@ -82,7 +83,14 @@ _RECURRENT_SMALL = replace(RECIPES["small"], optimiser="muon", warmup=50, peak_r
 _ONLY_FOR_A_TRANSFORMER = ("compile", "cuda_graphs")
 
 
-def resolve(preset: str, file: Path | None = None, **options: Any) -> tuple[Config, Recipe]:
+class Request(NamedTuple):
+    config: Config
+    recipe: Recipe
+    given: frozenset[str]
+    """The fields of the recipe that the user chose, and did not leave to the preset."""
+
+
+def resolve(preset: str, file: Path | None = None, **options: Any) -> Request:
     """The preset, changed by a TOML file, and then by those `options` that are not None."""
     if preset not in RECIPES:
         raise InputError(f"no preset {preset!r}; choose from {', '.join(RECIPES)}")
@@ -91,12 +99,16 @@ def resolve(preset: str, file: Path | None = None, **options: Any) -> tuple[Conf
     for name, value in options.items():
         if value is not None:
             (model if name in Config.__dataclass_fields__ else recipe)[name] = value
-    if recipe.keys() & {"max_steps", "max_minutes"}:
+    given = frozenset(recipe)
+    if given & BUDGET:
         # The user's budget replaces the preset's, and the rate must come down within it.
         recipe = {"max_steps": None, "schedule": "linear"} | recipe
     config = _change(PRESETS[preset], model, "model")
     unused, defaults = config.inapplicable(), RECIPES[preset]
-    if config.architecture != "transformer":
+    if config.architecture == "transformer":
+        width = max(1, config.d_model // config.heads)
+        config = replace(config, d_k=model.get("d_k", width), d_v=model.get("d_v", width))
+    else:
         unused |= dict.fromkeys(_ONLY_FOR_A_TRANSFORMER, "the architecture transformer")
         config = replace(config, layers=model.get("layers", _RECURRENT_LAYERS[preset]))
         defaults = _RECURRENT_SMALL if preset == "small" else defaults
@@ -104,7 +116,7 @@ def resolve(preset: str, file: Path | None = None, **options: Any) -> tuple[Conf
     for name in (*model, *recipe):
         if name in unused:
             raise InputError(f"{name} applies only to {unused[name]}; leave it out")
-    return config, _change(defaults, recipe, "recipe")
+    return Request(config, _change(defaults, recipe, "recipe"), given)
 
 
 def _read_tables(file: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """BLEU and chrF, as sacreBLEU computes them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,17 +22,22 @@ class Scores:
 
 
 class Scorer:
-    def __init__(self, tokenize: str = "13a", *, quiet: bool = False) -> None:
-        if tokenize not in TOKENISERS:
+    """By default the tokeniser is 13a, or char where most references have no space."""
+
+    def __init__(self, tokenize: str | None = None, *, quiet: bool = False) -> None:
+        if tokenize not in (None, *TOKENISERS):
             raise InputError(f"no tokeniser {tokenize!r}; choose from {', '.join(TOKENISERS)}")
-        # With "none" the user has said that the text is tokenised, so sacreBLEU need not warn.
-        self._bleu, self._chrf = BLEU(tokenize=tokenize, force=quiet or tokenize == "none"), CHRF()
+        self._tokenize, self._quiet = tokenize, quiet
 
     def __call__(self, hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
         """`references` holds one or more whole reference translations."""
+        words = Counter(min(2, len(line.split())) for line in references[0])
+        tokenize = self._tokenize or ("char" if words[1] > words[2] else "13a")
+        # With "none" the user has said that the text is tokenised, so sacreBLEU need not warn.
+        bleu, chrf = BLEU(tokenize=tokenize, force=self._quiet or tokenize == "none"), CHRF()
         return Scores(
-            self._bleu.corpus_score(hypotheses, references).score,
-            self._chrf.corpus_score(hypotheses, references).score,
-            str(self._bleu.get_signature()),
-            str(self._chrf.get_signature()),
+            bleu.corpus_score(hypotheses, references).score,
+            chrf.corpus_score(hypotheses, references).score,
+            str(bleu.get_signature()),
+            str(chrf.get_signature()),
         )

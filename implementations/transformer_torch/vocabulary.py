@@ -19,7 +19,9 @@ class Vocabulary:
     @classmethod
     def learn(cls, lines: Iterable[str], size: int) -> "Vocabulary":
         """Byte-pair encoding with `size` pieces, or fewer if the text runs out of merges."""
-        model = io.BytesIO()
+        model, lines, characters = io.BytesIO(), list(lines), set[str]()
+        for line in lines:
+            characters.update(unicodedata.normalize("NFC", line))
         try:
             sentencepiece.SentencePieceTrainer.Train(
                 sentence_iterator=map(_normalise, lines),
@@ -29,6 +31,8 @@ class Vocabulary:
                 normalization_rule_name="identity",
                 hard_vocab_limit=False,
                 character_coverage=1.0,
+                # Coverage alone loses the rarest of a large text, and those of tags like <unk>.
+                required_chars="".join(sorted(filter(_is_learnable, characters))),
                 pad_id=PAD,
                 unk_id=UNKNOWN,
                 bos_id=START,
@@ -55,6 +59,10 @@ class Vocabulary:
 
     def decode(self, ids: list[int]) -> str:
         return str(self._processor.Decode(ids))
+
+
+def _is_learnable(character: str) -> bool:
+    return not character.isspace() and character not in "\0▅"
 
 
 def _normalise(line: str) -> str:

@@ -25,7 +25,6 @@ from transformer_conformance.binding.entries import (
     refusals,
     tentative,
     unused_matrices,
-    with_signature,
 )
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.kernel_features import kernel_features, with_features
@@ -41,11 +40,12 @@ from transformer_conformance.binding.mask_search import (
 from transformer_conformance.binding.pins import mask_advice
 from transformer_conformance.binding.recipe import PROBE, Built, Subject
 from transformer_conformance.binding.slots import pattern
-from transformer_conformance.binding.weights import Arrangements, groups_of
+from transformer_conformance.binding.weights import groups_of
 from transformer_conformance.binding.wrapping import wrapping
 from transformer_conformance.discovery.kinds import says, words
 from transformer_conformance.dtypes import Array
 from transformer_conformance.findings import Unverifiable
+from transformer_conformance.interface import with_signature
 from transformer_reference.attention import attention
 from transformer_spec.variants import Choice
 
@@ -64,7 +64,7 @@ class Masks:
     doubt: str = ""
 
 
-def bind_attending(subject: Subject, known: Arrangements) -> Binding:
+def bind_attending(subject: Subject) -> Binding:
     def inputs(built: Built) -> str:
         lazy = says(_LAZY[subject.library.name == "jax"], subject.definition.all_mentions)
         weighted = bool(lazy or subject.library.parameters(built.module))
@@ -75,7 +75,7 @@ def bind_attending(subject: Subject, known: Arrangements) -> Binding:
     found = attempts(failures, inputs, sequences=3)
     return best(
         failures,
-        (_weighted(a, b, known) if a.inputs == "states" else _plain(a, b) for a, b in found),
+        (_weighted(a, b) if a.inputs == "states" else _plain(a, b) for a, b in found),
     )
 
 
@@ -110,7 +110,7 @@ def _plain(attempt: Attempt, bench: Bench) -> Binding:
     return Binding(entry, attempt.recipe, wrong, _encodings(masks))
 
 
-def _weighted(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
+def _weighted(attempt: Attempt, bench: Bench) -> Binding:
     subject, component = attempt.subject, _component(attempt, bench)
     bench.cross = component == "decoder_layer"
     masks = _masks(subject, bench, attempt.call)
@@ -121,9 +121,7 @@ def _weighted(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
     if component == "multi_head_attention":
         settled |= wrapping(bench, attempt.call)
     calling = _calling(masks, arrays)
-    binding = as_block(
-        attempt, bench, component, calling, known, settled=settled, doubt=masks.doubt
-    )
+    binding = as_block(attempt, bench, component, calling, settled=settled, doubt=masks.doubt)
     entry = replace(binding.entry, flaw=binding.entry.flaw or _idle(attempt, bench, component))
     if (entry.unmatched or entry.flaw) and bench.is_causal(attempt.call):
         entry = replace(entry, settled={**entry.settled, "causality": "built_in"})

@@ -11,9 +11,10 @@ from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.loss import bind_loss
 from transformer_conformance.binding.model import bind_model
 from transformer_conformance.binding.others import bind_adam, bind_average, bind_bleu
-from transformer_conformance.binding.pins import SKIP, Pin, advice
+from transformer_conformance.binding.pins import SKIP, Pin
 from transformer_conformance.binding.pointwise import WITHIN_A_MODEL, bind_pointwise
 from transformer_conformance.binding.positions import bind_causal_mask, bind_positions
+from transformer_conformance.binding.projections import Arrangement
 from transformer_conformance.binding.recipe import Recipe, Subject
 from transformer_conformance.binding.recurrent.attention import bind_alignment
 from transformer_conformance.binding.recurrent.cell import bind_cell
@@ -22,28 +23,26 @@ from transformer_conformance.binding.recurrent.encoder import bind_encoder
 from transformer_conformance.binding.schedule import bind_schedule
 from transformer_conformance.binding.search import bind_search
 from transformer_conformance.binding.softmax import bind_softmax
-from transformer_conformance.binding.weights import Arrangements
+from transformer_conformance.binding.unbound import unbound
 from transformer_conformance.discovery.definitions import Definition
 from transformer_conformance.discovery.kinds import (
     ALIGNING,
     ATTENDING,
-    BEYOND_THE_PAPER,
     KIND_OF,
-    NAMED_ALIGNING,
-    OTHER_MODELS,
-    RECURRENT,
+    is_beyond_the_spec,
     kind_of,
     says,
     words,
 )
 from transformer_conformance.entry import Entry
-from transformer_conformance.findings import Raised, Unverifiable, Violation
+from transformer_conformance.findings import Unverifiable, Violation
 from transformer_conformance.libraries import load_library
+from transformer_conformance.libraries.base import Library
 from transformer_conformance.pulse import quiet, step
 from transformer_conformance.settings import Settings
 from transformer_spec import InputError
 
-_BINDERS: dict[str, Callable[[Subject, Arrangements], Binding]] = {
+_BINDERS: dict[str, Callable[[Subject], Binding]] = {
     "softmax": bind_softmax,
     "layer_norm": bind_pointwise,
     "rms_norm": bind_pointwise,
@@ -69,8 +68,7 @@ _BINDERS: dict[str, Callable[[Subject, Arrangements], Binding]] = {
 
 _OTHER_LIBRARIES = {"tensorflow", "haiku", "equinox", "mxnet", "paddle", "mlx"}
 _ON_JAX = {"jax", "flax", "keras"}
-_KERNELS = r"\b(flash|grouped|gqa|mqa|multi query|alibi|sliding|window)\b"
-_WHOLE = r"transformer$|gpt|seq2seq|model$|encoder decoder|\blm$"
+_ROTARY = r"\b(rotary|rope|freqs|cos)\b"
 _INVERSION = r"~|logical_not|== *(0|False)|\b1(\.0?)? *- |masked_fill|where|\bnot\b|\.eq\(0"
 
 
@@ -81,7 +79,7 @@ class Binder:
         """`definitions` are all that the target has, whether asked for or not."""
         self._all, self._pins, self._device = definitions, settings.pins, settings.device
         self._held = settings.held
-        self._known: Arrangements = {}
+        self._arrangements: dict[tuple[str, ...], Arrangement] = {}
         self._outcomes: dict[Definition, Binding | Entry | str] = {}
         self.kinds = {d: kind for d in definitions if (kind := self._kind(d))}
 
@@ -126,12 +124,7 @@ class Binder:
     def _kind(self, definition: Definition) -> str | None:
         if pinned := self._pin(definition).component:
             return None if pinned == SKIP else KIND_OF.get(pinned, pinned)
-        kind = kind_of(definition)
-        if kind == ATTENDING and self._serves_a_recurrent_model(definition):
-            return ALIGNING
-        # With no model to be checked through, an embedding's own table of positions still can be.
-        sinusoids = kind == "embedding" and {"sin", "cos"} <= definition.mentions
-        return "positional_encoding" if sinusoids else kind
+        return kind_of(definition, self._all)
 
     def _outcome(self, definition: Definition) -> Binding | Entry | str:
         if definition not in self._outcomes:
@@ -144,54 +137,41 @@ class Binder:
 
     def _bind(self, definition: Definition) -> Binding | Entry | str:
         kind, pinned = self.kinds[definition], self._pin(definition).component
-        gated = kind == "feed_forward" and says("glu|gated", [definition.name])
-        kernel = kind == ATTENDING and not definition.is_class and says(_KERNELS, [definition.name])
-        covered = pinned or gated or kernel or kind in (*RECURRENT, "rms_norm")
-        if kind in (ATTENDING, "positional_encoding") and not pinned:
-            models = [d for d in self.users(definition) if self.kinds[d] == "transformer"]
-            rotary = says(r"\b(rotary|rope|freqs|cos)\b", definition.all_mentions)
-            for binding in self._bound(models if rotary else []):
-                if binding.entry.component == "rotary_decoder":
-                    return f"checked through {binding.entry.name}"
-        if not covered and says(BEYOND_THE_PAPER, [definition.name]):
-            return "not in the spec"
+        if not pinned and (reason := self._left_out(definition, kind)):
+            return reason
         if kind not in _BINDERS:
             raise InputError(f"{definition.name}: a {kind} is checked only through an adapter")
-        parts = [self.kinds.get(part) for part in definition.uses]
-        if kind == "embedding" and not pinned and "positional_encoding" in parts:
-            return WITHIN_A_MODEL
-        if kind == "transformer" and not pinned and (whole := self._covering(definition)):
-            return f"checked through {whole}"
-        if kind in ("bleu", "beam_search") and not pinned:
-            callers = [d for d in self.users(definition) if self.kinds[d] == kind]
-            if bound := self._bound(callers):
-                return f"checked through {bound[0].entry.name}"
         try:
-            if other := _OTHER_LIBRARIES & definition.all_packages:
-                raise Unverifiable(
-                    f"it is written in {min(other)}; NumPy, PyTorch, JAX, Flax and Keras 3 are "
-                    f"supported"
-                )
             subject = self._subject(definition, kind)
             with step(definition.label), quiet(), subject.library.seeded(0):
-                return _BINDERS[kind](subject, self._known)
+                return _BINDERS[kind](subject)
         except NoComponent as reason:
             return str(reason)
         except InputError:
             raise
         except Exception as error:
-            return self._unbound(definition, kind, error)
+            return unbound(definition, kind, pinned, error)
 
-    def _serves_a_recurrent_model(self, definition: Definition) -> bool:
-        """Attention with no heads that says so, scores through tanh, or lies beside an RNN."""
-        if says(r"heads?\b|cap\b|causal", definition.all_mentions):
-            return False
-        if says(BEYOND_THE_PAPER, [definition.name]):
-            return bool(says(rf"{NAMED_ALIGNING}|\blocal\b", [definition.name]))
-        neighbours = {name for d in self._all if d.file == definition.file for name in d.mentions}
-        steps = {"hidden", "encoder_outputs"} <= definition.mentions
-        unscaled = steps or not re.search(r"sqrt|0\.5|scale", definition.code)
-        return "tanh" in definition.mentions or bool(says(OTHER_MODELS, neighbours) and unscaled)
+    def _left_out(self, definition: Definition, kind: str) -> str:
+        """Why it needs no binding of its own, if so."""
+        if whole := self._checked_through(definition, kind):
+            return f"checked through {whole}"
+        if kind == "embedding" and "positional_encoding" in map(self.kinds.get, definition.uses):
+            return WITHIN_A_MODEL
+        return "not in the spec" if is_beyond_the_spec(definition, kind) else ""
+
+    def _checked_through(self, definition: Definition, kind: str) -> str:
+        """The name of a bound definition whose checks cover this one."""
+        if kind == "transformer":
+            return self._covering(definition)
+        users = self.users(definition)
+        if kind in ("bleu", "beam_search"):
+            callers = self._bound([d for d in users if self.kinds[d] == kind])
+            return next((binding.entry.name for binding in callers), "")
+        if kind in (ATTENDING, "positional_encoding") and says(_ROTARY, definition.all_mentions):
+            models = self._bound([d for d in users if self.kinds[d] == "transformer"])
+            return next((b.entry.name for b in models if b.entry.component == "rotary_decoder"), "")
+        return ""
 
     def _covering(self, definition: Definition) -> str:
         """A bound model that contains it or, for a function that builds one, the class itself."""
@@ -207,20 +187,7 @@ class Binder:
         return both[0].name if both else ""
 
     def _subject(self, definition: Definition, kind: str) -> Subject:
-        packages = definition.all_packages
-        users = self.users(definition)
-        in_torch = "torch" in packages or (
-            "numpy" not in packages and any("torch" in d.all_packages for d in users or self._all)
-        )
-        name = "jax" if packages & _ON_JAX else "torch" if in_torch else "numpy"
-        try:
-            library = load_library(name, self._device)
-        except InputError as error:
-            if name == "torch":
-                raise
-            raise Unverifiable(
-                str(error)
-            ) from error  # The target's other code can still be judged.
+        users, library = self.users(definition), self._library(definition)
         parts: dict[str, list[Recipe]] = defaultdict(list)
         if kind == ATTENDING and re.search("layer|block|coder", words(definition.name)):
             simpler = [
@@ -241,39 +208,27 @@ class Binder:
         if kind == "transformer" and not rotary:  # The parts show best which weight is which.
             self._bound([d for d in reversed(definition.uses) if self.kinds.get(d) == ATTENDING])
         configs = [d for d in self._all if d.is_configuration]
-        return Subject(
-            definition, kind, library, self._pin(definition), parts, configs, users, self._held
-        )
+        around = parts, configs, users, self._held, self._arrangements
+        return Subject(definition, kind, library, self._pin(definition), *around)
 
-    def _unbound(self, definition: Definition, kind: str, error: Exception) -> Entry | str:
-        name = words(definition.name)
-        fatal = isinstance(error, Violation) and (not isinstance(error, Raised) or error.is_fatal)
-        if not fatal and not isinstance(error, Unverifiable):
-            error = Unverifiable(
-                f"binding stopped: {error}; {advice(definition.name, 'component', SKIP)}"
+    def _library(self, definition: Definition) -> Library:
+        packages, around = definition.all_packages, self.users(definition) or self._all
+        if other := _OTHER_LIBRARIES & packages:
+            raise Unverifiable(
+                f"it is written in {min(other)}; NumPy, PyTorch, JAX, Flax and Keras 3 are "
+                "supported"
             )
-        component = self._pin(definition).component or kind
-        if component == ALIGNING:
-            component = "luong_attention" if "luong" in name else "additive_attention"
-        elif component == ATTENDING:
-            layer = "decoder_layer" if "decoder" in name else "encoder_layer"
-            plain = re.search("dot|scale", name) or not definition.is_class
-            component = "attention" if plain else "multi_head_attention"
-            if not re.search(r"att|mh|msa|head", name):
-                component = layer
-                if not fatal and not re.search("layer|block", name):
-                    return "a stack, checked through its layers and its model"
-        elif kind == "transformer" and not (
-            fatal or self._pin(definition).component or re.search(_WHOLE, name)
-        ):
-            return "a part of a model that does not run alone"
-        return Entry(
-            component=component,
-            target=definition.label,
-            name=definition.name,
-            library="numpy",
-            make=error,
+        in_torch = "torch" in packages or (
+            "numpy" not in packages and any("torch" in d.all_packages for d in around)
         )
+        name = "jax" if packages & _ON_JAX else "torch" if in_torch else "numpy"
+        try:
+            return load_library(name, self._device)
+        except InputError as error:
+            if name == "torch":
+                raise
+            # The target's other code can still be judged.
+            raise Unverifiable(str(error)) from error
 
     def _agreeing(self, definition: Definition, binding: Binding) -> Entry:
         """A causal mask has to be in the encoding that the target's attention takes."""

@@ -1,8 +1,7 @@
 """Handing an attempt to the suite, with all that is still in doubt about it."""
 
-import inspect
 import opcode
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,12 +14,12 @@ from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.pins import advice
 from transformer_conformance.binding.recipe import PROBE, Built, Recipe
-from transformer_conformance.binding.weights import Arrangements, Weights, probe_config
+from transformer_conformance.binding.weights import Weights, probe_config
 from transformer_conformance.discovery.kinds import BEYOND_THE_PAPER, says
 from transformer_conformance.dtypes import Array
 from transformer_conformance.entry import Entry
 from transformer_conformance.findings import Raised, Uninformative
-from transformer_conformance.interface import CONFIG_FIELDS
+from transformer_conformance.interface import CONFIG_FIELDS, with_signature
 from transformer_spec import Block, Config
 from transformer_spec.variants import Choice
 
@@ -30,14 +29,6 @@ _MODERN = (
 )
 _PROJECTS = r"\b(linear|dense|proj\w*|self output)\b"
 _UNTAKEN = Config(layers=1, heads=1, dropout=0.0, vocab_size=PROBE.vocab_size, max_length=32)
-
-
-def with_signature(function: Any, positional: Sequence[str], keywords: Iterable[str] = ()) -> Any:
-    """The suite reads what a component can take from its signature."""
-    own = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in positional]
-    own += [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=None) for n in keywords]
-    function.__signature__ = inspect.Signature(own)
-    return function
 
 
 def entry_for(recipe: Recipe, component: str, make: Any, called: str, **more: Any) -> Entry:
@@ -59,7 +50,6 @@ def as_block(
     bench: Bench,
     component: str,
     calling: Callable[[Built], Callable[..., Any]],
-    known: Arrangements,
     *,
     settled: Mapping[str, Choice] = {},
     ids: Callable[[Config], Array] | None = None,
@@ -70,9 +60,7 @@ def as_block(
     subject, weights = attempt.subject, None
     unmatched = "" if component == "rms_norm" else _beyond_the_paper(bench, attempt.call)
     try:
-        weights = (
-            None if unmatched else Weights(component, bench, attempt.call, attempt.bench, known)
-        )
+        weights = None if unmatched else Weights(component, bench, attempt.call, attempt.bench)
     except Mismatch as mismatch:
         unmatched = str(mismatch)
     weights, flaw = (None, weights.flaw) if weights and weights.flaw else (weights, "")
@@ -159,7 +147,7 @@ def tentative(attempt: Attempt, bench: Bench, unsure: str = "") -> str:
     definition, start = attempt.subject.definition, "its output differs from the reference, but"
     codes = bench.executed(attempt.call)
     if name := says(_MODERN, {n for code in codes for n in (*code.co_varnames, *code.co_names)}):
-        return f"{start} its code has {name}, which the spec does not cover"
+        return f"{start} its code has {name}, which this component does not cover"
     if says(BEYOND_THE_PAPER, [definition.name]):
         return f"{start} its name suggests a feature that it cannot be told to leave out"
     if attempt.guessed:
@@ -177,7 +165,7 @@ def _beyond_the_paper(bench: Bench, call: Call) -> str:
     parts = module.modules() if bench.library.name == "torch" and module is not None else ()
     name = says(BEYOND_THE_PAPER, {type(part).__name__ for part in parts})
     name = name or says(_MODERN, {code.co_qualname for code in bench.executed(call)})
-    return name and f"the spec does not cover its {name}"
+    return name and f"this component does not cover its {name}"
 
 
 def _not_heeded(weights: Mapping[str, Array], config: Config) -> set[str]:

@@ -23,7 +23,6 @@ from transformer_conformance.binding.recipe import (
     assignments,
     describe,
 )
-from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.discovery.kinds import says
 from transformer_conformance.dtypes import DTYPES
 from transformer_conformance.findings import Raised, Uninformative, Unverifiable
@@ -69,7 +68,7 @@ class _Way:
         return next(scalars, result[0] if isinstance(result, tuple) else result)
 
 
-def bind_loss(subject: Subject, known: Arrangements) -> Binding:
+def bind_loss(subject: Subject) -> Binding:
     failures = Failures(subject)
     return best(failures, _bindings(failures))
 

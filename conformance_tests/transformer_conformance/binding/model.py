@@ -20,7 +20,7 @@ from transformer_conformance.binding.attempts import (
 )
 from transformer_conformance.binding.bench import FIRST_WORD, LENGTH, Bench
 from transformer_conformance.binding.call import Call, returned_arrays
-from transformer_conformance.binding.entries import as_block, with_signature
+from transformer_conformance.binding.entries import as_block
 from transformer_conformance.binding.first_call import OUTPUTS
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.mask_search import find_form
@@ -28,10 +28,11 @@ from transformer_conformance.binding.modern import bind_modern, is_rotary
 from transformer_conformance.binding.pins import mask_advice
 from transformer_conformance.binding.recipe import Built, Subject, parameters_of
 from transformer_conformance.binding.slots import pattern
-from transformer_conformance.binding.weights import Arrangements, groups_of
+from transformer_conformance.binding.weights import groups_of
 from transformer_conformance.discovery.kinds import says, words
 from transformer_conformance.dtypes import DTYPES, Array
 from transformer_conformance.findings import Uninformative, Unverifiable, Violation
+from transformer_conformance.interface import with_signature
 from transformer_spec import PAD, Config
 from transformer_spec.variants import Choice
 
@@ -40,11 +41,11 @@ _MEMORY = r".*\b(memory|enc\w*|context|src repr\w*)\b.*"
 _HANDLES_PADDING = r"(?i)([!=]=|>) *[0-3]\b|pad(?!ding_idx)|\.(eq|ne)\("
 
 
-def bind_model(subject: Subject, known: Arrangements) -> Binding:
+def bind_model(subject: Subject) -> Binding:
     failures = Failures(subject)
     found = attempts(failures, lambda built: "ids", sequences=2, adapt=_join_stages)
     try:
-        return best(failures, (_bind(attempt, bench, known) for attempt, bench in found))
+        return best(failures, (_bind(attempt, bench) for attempt, bench in found))
     except Unverifiable:
         if says(
             r"\b(n|num) ?(class(es)?|labels)$|classif",
@@ -155,7 +156,7 @@ def _stacks(attempt: Attempt, bench: Bench) -> str:
     raise NoComponent("returns neither a decoder's logits nor an encoder's states")
 
 
-def _bind(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
+def _bind(attempt: Attempt, bench: Bench) -> Binding:
     attempt, bench, head = _with_logits(attempt, bench)
     stacks = _stacks(attempt, bench)
     bench.cross = stacks == "both"
@@ -212,7 +213,7 @@ def _bind(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
         with suppress(Mismatch):
             return bind_modern(attempt, bench, "rotary_decoder", calling, called)
     binding = as_block(
-        attempt, bench, "transformer", calling, known, settled=settled, ids=ids, called=called
+        attempt, bench, "transformer", calling, settled=settled, ids=ids, called=called
     )
     reach = bench.influence(call, "query")
     if reach is not None and not reach[:, 0, 0].any():

@@ -11,12 +11,12 @@ import numpy as np
 from transformer_conformance.binding import hints
 from transformer_conformance.binding.attempts import Attempt, Binding
 from transformer_conformance.binding.bench import Bench
-from transformer_conformance.binding.entries import entry_for, refusals, with_signature
+from transformer_conformance.binding.entries import entry_for, refusals
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.recipe import PROBE, Built
 from transformer_conformance.discovery.kinds import says
 from transformer_conformance.dtypes import Array
-from transformer_conformance.interface import CONFIG_FIELDS
+from transformer_conformance.interface import CONFIG_FIELDS, with_signature
 from transformer_spec import Block, Config
 
 Names = dict[str, str]

@@ -13,7 +13,6 @@ from transformer_conformance.binding.attempts import Binding
 from transformer_conformance.binding.entries import entry_for
 from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.recipe import PROBE, Recipe, Subject, parameters_of
-from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.dtypes import FLOAT32
 from transformer_conformance.findings import Raised, Uninformative, Unverifiable
 from transformer_conformance.pulse import target_code
@@ -53,7 +52,7 @@ def _call(subject: Subject, *values: Any) -> Any:
     return built.call({name: Fixed(value) for name, value in zip(names, values, strict=False)}, {})
 
 
-def bind_bleu(subject: Subject, known: Arrangements) -> Binding:
+def bind_bleu(subject: Subject) -> Binding:
     def score(
         split: bool, several: bool, scale: int, hypotheses: Sequence[str], references: Any
     ) -> float:
@@ -77,7 +76,7 @@ def bind_bleu(subject: Subject, known: Arrangements) -> Binding:
     return _first(subject, "bleu", ways())
 
 
-def bind_average(subject: Subject, known: Arrangements) -> Binding:
+def bind_average(subject: Subject) -> Binding:
     def make(checkpoints: Any) -> Any:
         return _call(subject, checkpoints)
 
@@ -87,7 +86,7 @@ def bind_average(subject: Subject, known: Arrangements) -> Binding:
     return _first(subject, "checkpoint_average", iter([("a list of dictionaries", make, works)]))
 
 
-def bind_adam(subject: Subject, known: Arrangements) -> Binding:
+def bind_adam(subject: Subject) -> Binding:
     paper = {"betas": (0.9, 0.98), "beta ?1|b1": 0.9, "beta ?2|b2": 0.98, "eps|epsilon": 1e-9}
 
     def make(parameter: Any, gradients: Any, rates: Any) -> Any:

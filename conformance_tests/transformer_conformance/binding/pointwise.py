@@ -20,7 +20,6 @@ from transformer_conformance.binding.entries import as_block
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.modern import bind_modern
 from transformer_conformance.binding.recipe import Built, Subject
-from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.binding.wrapping import wrapping
 from transformer_conformance.discovery.kinds import says
 from transformer_conformance.findings import Unverifiable
@@ -29,10 +28,10 @@ from transformer_spec.variants import Choice
 WITHIN_A_MODEL = "tokens with positions, checked through a model"
 
 
-def bind_pointwise(subject: Subject, known: Arrangements) -> Binding:
+def bind_pointwise(subject: Subject) -> Binding:
     failures = Failures(subject)
     found = attempts(failures, lambda built: "ids" if subject.kind == "embedding" else "states")
-    return best(failures, (_bind(attempt, bench, known) for attempt, bench in found))
+    return best(failures, (_bind(attempt, bench) for attempt, bench in found))
 
 
 def of_one_array(call: Call) -> Any:
@@ -42,7 +41,7 @@ def of_one_array(call: Call) -> Any:
     return calling
 
 
-def _bind(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
+def _bind(attempt: Attempt, bench: Bench) -> Binding:
     kind, call = attempt.subject.kind, attempt.call
     settled: dict[str, Choice] = {}
     called = str(call).replace("=query", "")
@@ -59,7 +58,6 @@ def _bind(attempt: Attempt, bench: Bench, known: Arrangements) -> Binding:
         bench,
         kind,
         of_one_array(call),
-        known,
         settled=settled,
         called=called,
     )

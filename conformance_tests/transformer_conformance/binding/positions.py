@@ -31,7 +31,6 @@ from transformer_conformance.binding.recipe import (
     assignments,
     describe,
 )
-from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.dtypes import DTYPES, FLOAT32, Array
 from transformer_conformance.findings import Raised
 from transformer_conformance.pulse import target_code
@@ -116,12 +115,12 @@ def _probe(failures: Failures, built: Built, way: Way, fill: float) -> Array | N
         return None
 
 
-def bind_positions(subject: Subject, known: Arrangements) -> Binding:
+def bind_positions(subject: Subject) -> Binding:
     failures = Failures(subject)
-    return best(failures, _position_bindings(failures, known))
+    return best(failures, _position_bindings(failures))
 
 
-def _position_bindings(failures: Failures, known: Arrangements) -> Iterator[Binding]:
+def _position_bindings(failures: Failures) -> Iterator[Binding]:
     # A table that is not cut to the input's length works at its own length alone.
     for config, adds in ((PROBE, True), (replace(PROBE, max_length=LENGTH), True), (PROBE, False)):
         for built in builds(failures, config):
@@ -158,7 +157,7 @@ def _position_bindings(failures: Failures, known: Arrangements) -> Iterator[Bind
                 if (bench := attempt.bench(config)).run(attempt.call) is not None:
                     calling = of_one_array(attempt.call)
                     binding = as_block(
-                        attempt, bench, "positional_encoding", calling, known, called=called
+                        attempt, bench, "positional_encoding", calling, called=called
                     )
                     yield replace(binding, blemishes=binding.blemishes + (not sound))
 
@@ -199,7 +198,7 @@ def _call_on_states(way: Way, built: Built) -> None:
     built.function = add
 
 
-def bind_causal_mask(subject: Subject, known: Arrangements) -> Binding:
+def bind_causal_mask(subject: Subject) -> Binding:
     failures = Failures(subject)
     found = (
         _mask_binding(built, way, mask)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from inspect import Parameter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformer_conformance.binding import hints
 from transformer_conformance.binding.hints import Fixed
@@ -21,6 +21,9 @@ from transformer_conformance.findings import Raised, Unverifiable
 from transformer_conformance.libraries.base import Library
 from transformer_conformance.pulse import target_code
 from transformer_spec import Config
+
+if TYPE_CHECKING:
+    from transformer_conformance.binding.projections import Arrangement
 
 PROBE = Config(
     layers=1, d_model=20, d_ff=28, heads=5, d_k=4, d_v=4, vocab_size=23, max_length=37, dropout=0.0
@@ -55,6 +58,8 @@ class Subject:
     """The target's definitions that are built from it."""
     held: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The only sizes of some axes."""
+    arrangements: dict[tuple[str, ...], Arrangement] = field(default_factory=dict)
+    """Those of the target that are certain so far, by the names of attention's own parameters."""
 
     @property
     def pinned(self) -> dict[str, str | Fixed]:

@@ -22,7 +22,6 @@ from transformer_conformance.binding.recipe import (
     parameters_of,
     recipes,
 )
-from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.findings import Raised, Uninformative
 from transformer_conformance.pulse import target_code
 
@@ -87,7 +86,7 @@ class _Way:
         return replace(built, function=method).call(roles, {})
 
 
-def bind_schedule(subject: Subject, known: Arrangements) -> Binding:
+def bind_schedule(subject: Subject) -> Binding:
     failures = Failures(subject)
     return best(failures, _bindings(failures))
 

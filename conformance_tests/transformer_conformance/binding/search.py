@@ -20,7 +20,6 @@ from transformer_conformance.binding.recipe import (
     Value,
     parameters_of,
 )
-from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.discovery.kinds import says
 from transformer_conformance.dtypes import FLOAT32
 from transformer_conformance.findings import Raised, Unverifiable
@@ -150,7 +149,7 @@ def _ids(library: Library, result: Any) -> list[int]:
     return list(itertools.takewhile(END.__ne__, ids[ids[:1] == [START] :]))
 
 
-def bind_search(subject: Subject, known: Arrangements) -> Binding:
+def bind_search(subject: Subject) -> Binding:
     failures = Failures(subject)
     try:
         return best(failures, _bindings(failures))

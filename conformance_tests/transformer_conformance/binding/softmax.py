@@ -10,20 +10,20 @@ import numpy as np
 from transformer_conformance.binding.attempts import Binding, Failures, best, builds
 from transformer_conformance.binding.bench import BATCH, LENGTH
 from transformer_conformance.binding.call import Call, MaskUse
-from transformer_conformance.binding.entries import entry_for, with_signature
+from transformer_conformance.binding.entries import entry_for
 from transformer_conformance.binding.first_call import call_roles
 from transformer_conformance.binding.layouts import BATCH_FIRST, UNBATCHED
 from transformer_conformance.binding.mask_forms import PER_QUERY
 from transformer_conformance.binding.mask_search import sample_mask
 from transformer_conformance.binding.recipe import Built, Subject
-from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.discovery.kinds import says
 from transformer_conformance.dtypes import DTYPES, Array
 from transformer_conformance.findings import Raised
+from transformer_conformance.interface import with_signature
 from transformer_conformance.pulse import target_code
 
 
-def bind_softmax(subject: Subject, known: Arrangements) -> Binding:
+def bind_softmax(subject: Subject) -> Binding:
     failures = Failures(subject)
     return best(failures, _bindings(failures))
 

@@ -22,9 +22,6 @@ from transformer_conformance.binding.slots import Slots, common_owner, name_slot
 from transformer_conformance.dtypes import Array
 from transformer_spec import Config
 
-Arrangements = dict[tuple[str, ...], Arrangement]
-"""Those that are certain, by the names of attention's own parameters."""
-
 
 def probe_config(layers: int, heads: int) -> Config:
     """Like `PROBE`, its sizes are all unlike."""
@@ -48,7 +45,6 @@ class Weights:
         bench: Bench,
         call: Call,
         make_bench: Callable[[Config], Bench],
-        known: Arrangements,
     ) -> None:
         self._component, self._call, self._make_bench = component, call, make_bench
         self.slots = name_slots(component, groups_of(bench, call))
@@ -58,7 +54,8 @@ class Weights:
         """A matrix whose role no probe or name could settle."""
         deep = self._slots(replace(bench.config, layers=2)) if component == "transformer" else {}
         self.flaw = _shared(deep or self.slots)
-        pinned = bench.built.recipe.subject.pin.weights
+        subject = bench.built.recipe.subject
+        pinned, known = subject.pin.weights, subject.arrangements
         for slot, found in self.slots.items():
             if found.kind == "A" and _kind(slot) not in self._how and not self.flaw:
                 key = _own_names(found)

@@ -21,19 +21,9 @@ from transformer_conformance.checks import (
 from transformer_spec.protocols import PROTOCOLS
 
 _CHAPTERS: tuple[ModuleType, ...] = (
-    softmax,
-    attention,
-    layers,
-    embeddings,
-    model,
-    modern,
-    checkpoint,
-    dropout,
-    training,
-    beam,
-    bleu,
+    *(softmax, attention, layers, embeddings, model, dropout, training, beam, bleu),
+    *(cells, alignment, recurrent, modern, checkpoint),
 )
-_CHAPTERS += (cells, alignment, recurrent, modern, checkpoint)
 _BY_NAME = {component.name: component for chapter in _CHAPTERS for component in chapter.COMPONENTS}
 
 COMPONENTS = {name: _BY_NAME[name] for name in PROTOCOLS}

@@ -17,7 +17,7 @@ DEVICE = "__tspec_device__"
 AS_MASK = "__tspec_as_mask__"
 """The global that stands for `as_mask`."""
 
-_MAGIC = re.compile(r"^([ \t]*)(?:!|%%?)[a-zA-Z].*$", re.MULTILINE)
+_MAGIC = re.compile(r"^([ \t]*)(?:! *|%%?)[a-zA-Z](?:.*\\\n)*.*$", re.MULTILINE)
 _COMPILERS = re.compile(r"\b(jit|njit|compile)\b")
 _REMOVED_ALIASES = ("float", "int", "bool")
 
@@ -48,7 +48,10 @@ def _cells(path: Path) -> Iterator[ast.stmt]:
 
 
 def _parse(text: str) -> list[ast.stmt]:
-    return ast.parse(_MAGIC.sub(r"\1pass", text)).body
+    try:
+        return ast.parse(text).body
+    except SyntaxError:
+        return ast.parse(_MAGIC.sub(r"\1pass", text)).body
 
 
 class _Portable(ast.NodeTransformer):

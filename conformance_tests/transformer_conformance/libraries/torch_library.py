@@ -73,8 +73,15 @@ class TorchLibrary:
     def mode(self, module: Any, *, training: bool, gradients: bool) -> Iterator[None]:
         if module is not None:
             module.train(training)
-        with torch.set_grad_enabled(gradients):
-            yield
+        # cuDNN's recurrent layers round to TF32, and have no gradients in evaluation mode.
+        parts = () if module is None else module.modules()
+        was, cudnn = torch.backends.cudnn.enabled, torch.backends.cudnn
+        cudnn.enabled = was and not any(isinstance(part, nn.RNNBase) for part in parts)
+        try:
+            with torch.set_grad_enabled(gradients):
+                yield
+        finally:
+            cudnn.enabled = was
 
     def differentiate(
         self, module: Any, inputs: Mapping[str, Any], call: Callable[[Mapping[str, Any]], Any]

@@ -12,6 +12,7 @@ from transformer_conformance.diagnose import Diagnosis
 from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.faults import FAULTS
 from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
+from transformer_conformance.parameter_shapes import variants_of
 from transformer_conformance.porting.explaining import account_for
 from transformer_conformance.porting.stages import Stage, stages
 from transformer_conformance.pulse import quiet
@@ -76,7 +77,7 @@ def compare(
     every = list(stages(weights))
     config = _config(weights, every, heads)
     _require_activations(activations, every, config)
-    choices = _structural(weights, config) | dict(declared)
+    choices = variants_of("transformer", config, weights) | dict(declared)
     weights = {name: dtype.round(x.astype(float)) for name, x in weights.items()}
     budgets: dict[str, float] = {}
     result, pending, given = Divergence(dtype.name, budgets), list[Stage](), dict[str, Any]()
@@ -91,9 +92,8 @@ def compare(
         case = _case(pending, weights, config, {**given, "tokens": activations[IDS[stage.stack]]})
         x = activations[stage.name].astype(float)
         got = case.judged(x)
-        given["x"] = np.where(
-            np.isfinite(x), x, got
-        )  # Padding may hold NaN, which must not spread.
+        # Padding may hold NaN, which must not spread.
+        given["x"] = np.where(np.isfinite(x), x, got)
         name = " to ".join(dict.fromkeys([pending[0].name, stage.name]))
         with quiet():
             formula = _through(pending)
@@ -174,17 +174,6 @@ def _config(weights: Mapping[str, Array], every: Sequence[Stage], heads: int) ->
             if needed and name.startswith(stage.name) and name not in weights:
                 raise InputError(f"the weights lack {name}")
     return config
-
-
-def _structural(weights: Mapping[str, Array], config: Config) -> dict[str, Any]:
-    """The variants that follow from which parameters there are."""
-    parts = {name.rpartition(".")[0] for name in weights}
-    return dict(
-        parameter.variant
-        for name, parameter in parameters("transformer", config).items()
-        if parameter.variant and name.rpartition(".")[0] in parts
-        if parameter.default != (name in weights)
-    )
 
 
 def _require_activations(

@@ -15,5 +15,5 @@ def read_arrays(path: Path) -> dict[str, Array]:
         raise InputError(f"{path}: no such file")
     try:
         return load_file(path)
-    except (SafetensorError, TypeError, ValueError) as error:
+    except (SafetensorError, AttributeError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a safetensors file that can be read: {error}") from error

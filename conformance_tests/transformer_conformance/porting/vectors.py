@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
-from transformer_conformance.binding.entries import with_signature
 from transformer_conformance.candidate import Candidate
 from transformer_conformance.cases import Case
 from transformer_conformance.checks import COMPONENTS
@@ -19,6 +18,7 @@ from transformer_conformance.draw import Draw
 from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.entry import Entry
 from transformer_conformance.findings import Uninformative
+from transformer_conformance.interface import with_signature
 from transformer_conformance.libraries.numpy_library import NumPyLibrary
 from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
 from transformer_conformance.pulse import quiet
@@ -48,7 +48,8 @@ def write_vectors(folder: Path, components: Sequence[str], dtype: DType, seed: i
         for component in components:
             for number, (requirement, trial, case) in enumerate(_cases(component, dtype, seed), 1):
                 name = f"{component}-{number:02}"
-                save_file(_arrays(trial, case), new / f"{name}.safetensors")
+                # `save_file` would let only the owner read it.
+                (new / f"{name}.safetensors").write_bytes(save(_arrays(trial, case)))
                 records.append({"id": name, "requirement": requirement, **_record(trial, case)})
         versions = {"format_version": FORMAT_VERSION, "spec_version": SPEC_VERSION}
         manifest = {**versions, "dtype": dtype.name, "seed": seed, "cases": records}

@@ -6,9 +6,9 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from transformer_spec import Config, InputError
+from transformer_spec import InputError
 from transformer_torch import storage
-from transformer_torch.recipe import Recipe
+from transformer_torch.recipe import BUDGET, Request
 from transformer_torch.run_folder import RunFolder, Settings
 from transformer_torch.text import read_pairs
 from transformer_torch.training.corpus import Corpus, Files, survey
@@ -21,27 +21,23 @@ _VOCABULARY_PAIRS = 1_000_000
 """The vocabulary is learned from an even sample of at most this many."""
 
 
-def train(
-    train_files: Files, valid_files: Files, out: Path, config: Config, recipe: Recipe, team: Team
-) -> None:
+def train(train_files: Files, valid_files: Files, out: Path, request: Request, team: Team) -> None:
     """Start the run in `out`, or continue it. Input that is unusable leaves nothing behind."""
     started, display, run = time.monotonic(), Display(quiet=not team.leads), RunFolder(out)
     with run.owned() if team.leads else nullcontext():
         if team.leads:
-            _prepare(run, {"train": train_files, "valid": valid_files}, config, recipe, display)
+            _prepare(run, {"train": train_files, "valid": valid_files}, request, display)
         team.largest(0)
         Trainer(run, valid_files, team, display, started).fit()
 
 
-def _prepare(
-    run: RunFolder, files: dict[str, Files], config: Config, recipe: Recipe, display: Display
-) -> None:
-    resumed = run.config.exists()
+def _prepare(run: RunFolder, files: dict[str, Files], request: Request, display: Display) -> None:
+    resumed, (config, recipe, given) = run.config.exists(), request
     texts = {"valid": survey(files["valid"])[0]}
     texts["train"], sample = survey(files["train"], 0 if resumed else _VOCABULARY_PAIRS)
     settings = Settings(config, recipe, config.vocab_size, texts)
     if resumed:
-        settings = _continued(run, settings, display)
+        settings = _continued(run, settings, given, display)
         vocabulary = run.vocabulary(settings.model)
     else:
         vocabulary = Vocabulary.learn(itertools.chain.from_iterable(sample), config.vocab_size)
@@ -66,24 +62,24 @@ def _prepare(
     run.save_settings(settings)
 
 
-def _continued(run: RunFolder, asked: Settings, display: Display) -> Settings:
-    """The stored settings with the new budget, if nothing else differs."""
+def _continued(
+    run: RunFolder, asked: Settings, given: frozenset[str], display: Display
+) -> Settings:
+    """The stored settings with the new budget, if nothing else that the user chose differs."""
     stored = run.settings()
     if not stored.texts or not asked.texts:
         raise InputError(
             f"{run.path} has format version 1, which can translate but cannot be continued; "
             "choose another --out"
         )
-    recipe = replace(
-        stored.recipe, max_steps=asked.recipe.max_steps, max_minutes=asked.recipe.max_minutes
-    )
+    budget = {name: getattr(asked.recipe, name) for name in BUDGET} if given & BUDGET else {}
+    recipe = replace(stored.recipe, **budget)
     old = asdict(stored.model) | asdict(recipe) | {"vocab_size": stored.requested_vocab_size}
     new = asdict(asked.model) | asdict(asked.recipe)
-    # A budget brings the linear schedule with it, which would throw this run back to its peak.
-    if (old["schedule"], new["schedule"]) == ("paper", "linear"):
-        display.say("the run keeps the paper's schedule")
-        new["schedule"] = "paper"
-    changes = [f"{name} is {old[name]}, not {new[name]}" for name in old if old[name] != new[name]]
+    differing = [name for name in old if old[name] != new[name]]
+    # A preset's recipe may have changed since, and a budget brings the linear schedule with it.
+    kept = [name for name in differing if name in asdict(recipe).keys() - given]
+    changes = [f"{name} is {old[name]}, not {new[name]}" for name in differing if name not in kept]
     changes += [
         f"its --{name} text is another"
         for name, digest in stored.texts.items()
@@ -94,4 +90,6 @@ def _continued(run: RunFolder, asked: Settings, display: Display) -> Settings:
             f"{run.path} holds a different run: {'; '.join(changes)}. "
             "Repeat its command to continue it, or choose another --out"
         )
+    if kept:
+        display.say(f"the run keeps its {', '.join(f'{name} = {old[name]}' for name in kept)}")
     return replace(stored, recipe=recipe)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.binding.attempts import Binding, Failures, NoComponent
-from transformer_conformance.binding.entries import with_signature
 from transformer_conformance.binding.mask_forms import PER_KEY
 from transformer_conformance.binding.pins import mask_advice
 from transformer_conformance.binding.recipe import Built, Recipe, Subject, recipes
@@ -28,12 +27,12 @@ from transformer_conformance.binding.recurrent.attention_weights import (
     arrangements,
 )
 from transformer_conformance.binding.recurrent.fitting import BATCH, LENGTH, SIZE, WIDTH, Misfit
-from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.cases import Case
 from transformer_conformance.checks.alignment import read_attention
 from transformer_conformance.discovery.kinds import NAMED_ALIGNING, words
 from transformer_conformance.dtypes import Array
 from transformer_conformance.findings import Raised, Unverifiable
+from transformer_conformance.interface import with_signature
 from transformer_conformance.parameter_shapes import shape_fault
 from transformer_conformance.pulse import target_code
 from transformer_spec import Block, Config
@@ -60,7 +59,7 @@ class _Fit:
     misfit: Misfit = fitting.EXACT
 
 
-def bind_alignment(subject: Subject, known: Arrangements) -> Binding:
+def bind_alignment(subject: Subject) -> Binding:
     failures = Failures(subject)
     try:
         for recipe in itertools.islice(recipes(subject), _RECIPES):

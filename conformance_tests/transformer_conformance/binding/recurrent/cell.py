@@ -10,15 +10,14 @@ import numpy as np
 
 from transformer_conformance.binding.attempts import Binding, Failures, builds
 from transformer_conformance.binding.call import returned_arrays
-from transformer_conformance.binding.entries import with_signature
 from transformer_conformance.binding.recipe import Built, Subject
 from transformer_conformance.binding.recurrent import fitting
 from transformer_conformance.binding.recurrent.fitting import BATCH, SIZE, WIDTH
-from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.cases import Case
 from transformer_conformance.discovery.kinds import words
 from transformer_conformance.dtypes import Array
 from transformer_conformance.findings import Unverifiable
+from transformer_conformance.interface import with_signature
 from transformer_spec import Block, Config
 
 _GATES = {"lstm": "ifgo", "gru": "rzn"}
@@ -58,7 +57,7 @@ _Slots = dict[tuple[str, str], _Tile]
 """By the spec's parameter, and the gate."""
 
 
-def bind_cell(subject: Subject, known: Arrangements) -> Binding:
+def bind_cell(subject: Subject) -> Binding:
     failures, kind = Failures(subject), "gru" if "gru" in words(subject.definition.name) else "lstm"
     for built in builds(failures, SIZE):
         fitting.randomise(built)

@@ -16,7 +16,6 @@ from transformer_conformance.binding.recurrent import fitting
 from transformer_conformance.binding.recurrent.attention_call import member
 from transformer_conformance.binding.recurrent.encoder import build_with_embedding
 from transformer_conformance.binding.recurrent.fitting import BATCH, LENGTH, SIZE, WIDTH
-from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.dtypes import Array
 from transformer_conformance.findings import Raised, Unverifiable, Violation
 
@@ -25,7 +24,7 @@ _MEMORY = r".*\b(enc\w*|memory|annotations|keys|values)\b.*"
 _STATE = r".*\b(hidden|state|h|s)\b.*"
 
 
-def bind_decoder(subject: Subject, known: Arrangements) -> Binding:
+def bind_decoder(subject: Subject) -> Binding:
     """It never gives a binding: what is built around the step differs from code to code."""
     failures, wanted = Failures(subject), _WANTED[subject.kind]
     for recipe in itertools.islice(recipes(subject), 4):

@@ -12,16 +12,15 @@ import numpy as np
 from transformer_conformance.binding import hints
 from transformer_conformance.binding.attempts import Binding, Failures, NoComponent
 from transformer_conformance.binding.call import returned_arrays
-from transformer_conformance.binding.entries import with_signature
 from transformer_conformance.binding.mask_forms import MaskForm
 from transformer_conformance.binding.recipe import Built, Recipe, Subject, Value, describe, recipes
 from transformer_conformance.binding.recurrent import fitting
 from transformer_conformance.binding.recurrent.fitting import BATCH, LENGTH, REAL, SIZE, WIDTH
-from transformer_conformance.binding.weights import Arrangements
 from transformer_conformance.cases import Case
 from transformer_conformance.discovery.kinds import says
 from transformer_conformance.dtypes import DTYPES, Array
 from transformer_conformance.findings import Raised, Unverifiable
+from transformer_conformance.interface import with_signature
 from transformer_spec import PAD, Block, Config
 
 _LIBRARY_NAME = r"(.*)(weight|bias)_(ih|hh)_l(\d+)(_reverse)?"
@@ -83,7 +82,7 @@ def build_with_embedding(recipe: Recipe, config: Config) -> Built:
     return recipe.build(config, embedding=lookup)
 
 
-def bind_encoder(subject: Subject, known: Arrangements) -> Binding:
+def bind_encoder(subject: Subject) -> Binding:
     failures = Failures(subject)
     for recipe in itertools.islice(recipes(subject), 4):
         try:

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.binding.attempts import Binding, Failures
-from transformer_conformance.binding.entries import entry_for, refusals, with_signature
+from transformer_conformance.binding.entries import entry_for, refusals
 from transformer_conformance.binding.recipe import Built, Recipe
 from transformer_conformance.cases import Case
 from transformer_conformance.checks import COMPONENTS
 from transformer_conformance.dtypes import DTYPES, Array
 from transformer_conformance.faults import FAULTS
 from transformer_conformance.findings import Raised
-from transformer_conformance.interface import CONFIG_FIELDS
+from transformer_conformance.interface import CONFIG_FIELDS, with_signature
 from transformer_conformance.oracle.evaluation import Oracle
 from transformer_conformance.pulse import target_code
 from transformer_spec import Block, Config
