@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ ROOT = Path(__file__).parent
 
 @pytest.fixture(scope="session")
 def real_data():
-    """Finds a corpus under $TSPEC_DATA, or else ./data. The README says where to get them."""
+    """Finds a corpus under $TSPEC_DATA, or else ./data. docs/contributing.md has the sources."""
 
     def find(name):
         folder = Path(os.environ.get("TSPEC_DATA", ROOT / "data")) / name
@@ -45,3 +46,21 @@ def tspec_process():
         return subprocess.run(command, capture_output=True, check=False, **options)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def examples():
+    """The fenced blocks of one language in a page of the manual."""
+    return lambda page, language: re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.S | re.M
+    )
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Runs a script in an empty folder, with this environment's commands on the path."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path}, "encoding": "utf-8"}
+    return lambda script: subprocess.run(
+        ["bash", "-ec", script], capture_output=True, check=False, **options
+    )

@@ -407,3 +407,26 @@ class PositionalEmbedding(nn.Module):
 def test_lazy_layers_take_their_shapes_first(examine):
     text = fused().replace("nn.Linear(d_model, ", "nn.LazyLinear(")
     assert examine(text, "Attention", checks=["GEN-7", "MHA-1"]).verdict == "variant"
+
+
+def test_a_model_that_gives_nan_on_a_padded_target_fails(examine):
+    text = PAPER.replace("~mask & alive", "~mask").replace(
+        "memory, past, real", "memory, past & (target != PAD).unsqueeze(2), real"
+    )
+    report = examine(text, "Transformer", checks=["MSK-3"])
+    assert (report.verdict, faults(report)) == ("fails", {"padding-on-query-axis"})
+
+
+def test_convolutions_and_a_norm_are_no_gate(examine):
+    text = """
+class FeedForward(nn.Module):
+    def __init__(self, d_model, d_ff):
+        super().__init__()
+        self.up, self.down = nn.Conv1d(d_model, d_ff, 1), nn.Conv1d(d_ff, d_model, 1)
+        self.norm = nn.LayerNorm(d_model, 1e-6)
+
+    def forward(self, x):
+        return self.norm(x + self.down(self.up(x.mT).relu()).mT)
+"""
+    report = examine(text, "FeedForward")
+    assert (report.verdict, report.variants) == ("variant", {"wrapping": "residual_and_norm"})

@@ -12,6 +12,7 @@ import pytest
 
 from plants import SPECIMENS
 from transformer_conformance.faults import FAULTS
+from transformer_spec import SPEC_VERSION
 from transformer_spec.requirements import requirements
 from transformer_spec.variants import VARIANTS
 
@@ -52,7 +53,7 @@ def test_a_pass_counts_what_did_not_run_and_writes_only_its_report(tspec):
     status, out, _ = tspec("verify", write(SOFTMAX), "--json", "report.json")
     report = json.loads(Path("report.json").read_text())
     (entry,) = report["components"]
-    assert (status, report["spec_version"], report["verdict"]) == (0, "1.1", "conforms")
+    assert (status, report["spec_version"], report["verdict"]) == (0, SPEC_VERSION, "conforms")
     assert (entry["component"], entry["target"], entry["findings"]) == ("softmax", "adapter.py", [])
     assert entry["conventions"]["call"] == "(scores)"
     assert len(report["absent"]) == 17
@@ -197,3 +198,8 @@ def test_explain(tspec):
         2,
         "tspec: no requirement, variant or fault 'activations'; did you mean activation?\n",
     )
+
+
+def test_output_is_utf_8_whatever_the_locale(tspec_process):
+    done = tspec_process("explain", "ATT-1", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, "√" in done.stdout.decode()) == (0, True)

@@ -1,5 +1,6 @@
 """Definitions are found in whatever the user names, and loaded without running its script."""
 
+import ast
 import json
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 from plants import PAPER
 from transformer_conformance import verify
+from transformer_conformance.discovery.reading import read_statements
 from transformer_spec import InputError
 
 SCRIPT = """
@@ -163,3 +165,11 @@ def test_only_a_real_adapter_has_its_file_run():
     Path("made.py").write_text("from transformer_spec import Adapter\nmine = Adapter('numpy')")
     Path("passed_on.py").write_text("from made import mine")
     assert verify("passed_on.py:mine").reason.endswith("which has no components")
+
+
+def test_only_real_magics_are_removed(tmp_path):
+    (script := tmp_path / "a.py").write_text("x = (7\n%width)")
+    cell = {"cell_type": "code", "source": "! pip install \\\n  torch\nimport math"}
+    (notebook := tmp_path / "a.ipynb").write_text(json.dumps({"cells": [cell]}))
+    found = [ast.unparse(s) for path in (script, notebook) for s in read_statements(path)]
+    assert found == ["x = 7 % width", "pass", "import math"]

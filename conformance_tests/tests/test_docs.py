@@ -1,15 +1,19 @@
-"""The adapters in the docs do what the docs say."""
+"""The examples in the docs of the suite do what the docs say."""
 
 import re
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from transformer_conformance import verify
+from transformer_conformance.settings import Settings, declarations
 from transformer_spec import Adapter
 
-PAGE = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text("utf-8")
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs" / "adapters.md").read_text("utf-8")
 MODEL, ADAPTER, SEARCH = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 
 
@@ -62,3 +66,66 @@ def test_the_stand_in_for_a_search():
         },
     )
     assert verify(adapter, profile="quick").verdict == "conforms"
+
+
+KERNEL = """
+import torch
+
+def my_attention(q, k, v, mask=None, causal=False):
+    assert q.shape[-1] in (16, 32)
+    keep = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool)
+    keep = (keep.tril() if causal else keep) & (True if mask is None else mask)
+    scores = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~keep, -torch.inf)
+    return scores.softmax(-1) @ v
+"""
+
+
+def test_a_kernel_in_its_own_ci_passes_until_its_known_failure_is_stale(examples, shell, tmp_path):
+    (test,), (settings,), (workflow,) = (
+        examples("docs/ci.md", language) for language in ("python", "toml", "yaml")
+    )
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests" / "test_conformance.py").write_text(test)
+    (tmp_path / "pyproject.toml").write_text(settings)
+    (tmp_path / "kernel.py").write_text(KERNEL)
+    command = re.search("tspec verify .*", workflow)[0]
+    done = shell(f"{command}; test -s report.xml -a -s report.html; cd tests; pytest -q")
+    assert (done.returncode, "1 xfailed" in done.stdout) == (0, True), done.stdout + done.stderr
+    mended = KERNEL.replace("~keep,", "~keep & keep.any(-1, True),")
+    (tmp_path / "kernel.py").write_text(mended.replace("@ v", "@ v * keep.any(-1, True)"))
+    done = shell(f"{command} --check MSK-7")
+    assert (done.returncode, "STALE: attention-MSK-7" in done.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("page", ["docs/verifying.md", "docs/binding.md"])
+def test_the_settings_are_accepted(examples, page, tmp_path):
+    (text,) = examples(page, "toml")
+    (path := tmp_path / "pyproject.toml").write_text(text)
+    assert Settings(**declarations(path)) != Settings()
+
+
+def test_verifying_from_python(examples, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model.py").write_text(MODEL)
+    names = {"MultiHeadAttention": torch.nn.MultiheadAttention}
+    exec(examples("docs/verifying.md", "python")[0], names)
+    assert [component.component for component in names["report"].components] == ["attention"]
+
+
+@pytest.mark.skipif(not shutil.which("node"), reason="needs node")
+def test_the_port(examples, shell, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    done = shell(examples("docs/porting.md", "sh")[0])
+    assert (done.returncode, "outputs: conforms" in done.stdout) == (0, True), done.stdout
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_every_link_leads_somewhere(page):
+    text = re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

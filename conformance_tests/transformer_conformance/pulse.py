@@ -36,9 +36,10 @@ def target_code(excuse: str = "") -> Iterator[None]:
     except (Violation, Unverifiable, Uninformative):
         raise
     except (Exception, SystemExit) as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
+        *_, (frame, line) = traceback.walk_tb(error.__traceback__)
         text = " ".join(str(error).split())[:300]
-        where = f"raised in {Path(frame.filename).name}, line {frame.lineno}"
+        code = frame.f_code
+        where = f"raised in {Path(code.co_filename).name}, line {line}, in {code.co_qualname}"
         raise Raised(f"raises {type(error).__name__}: {text}", where, excuse=excuse) from error
     finally:
         _depth -= 1

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from transformer_conformance.faults import FAULTS
 from transformer_conformance.report import VERDICTS, ComponentReport, Finding, Report
+from transformer_spec.protocols import FAMILIES
 from transformer_spec.requirements import requirements
 
 _STYLES = dict(zip(VERDICTS, ("green", "cyan", "yellow", "magenta", "bold red"), strict=True))
@@ -36,11 +37,15 @@ def render_summary(report: Report) -> Text:
         f"{ran} checks ran and {statuses.total() - ran} did not; "
         f"profile {report.profile}, seed {report.seed}, on {report.device}",
     ]
-    if report.absent and report.components:
-        lines.append(f"absent: {', '.join(report.absent)}")
+    present = {component.component for component in report.components}
+    kindred = {name for family in FAMILIES if present & family.keys() for name in family}
+    if absent := [name for name in report.absent if name in kindred]:
+        lines.append(f"absent: {', '.join(absent)}")
     for key, reason in report.known.items():
         lines.append(
-            f"{'STALE, not failing' if key in report.stale else 'known'}: {key} ({reason})"
+            f"STALE: {key} ({reason}) is listed as a known failure, and is none; remove the entry"
+            if key in report.stale
+            else f"known: {key} ({reason})"
         )
     alike = defaultdict(list)
     for name, reason in report.skipped.items():

@@ -68,7 +68,9 @@ def _find(name: str) -> Target:
         head, rest = "bundled.run", name
     if head in registered.names:
         with extras(_OWN_EXTRAS.get(head, "")):
-            return _of_registered(name, head, registered[head].load(), rest)
+            value = registered[head].load()
+            if not (rest and isinstance(value, Adapter)):  # torch.nn:LayerNorm names a class.
+                return _of_registered(name, head, value, rest)
     place, colon, attribute = name.rpartition(":")
     if not colon or not attribute.isidentifier():
         place, attribute = name, ""

@@ -27,7 +27,7 @@ MODELS = {
     "Bahdanau": 'architecture = "bahdanau"',
     "Luong global": 'architecture = "luong"',
     "Luong local-p": 'architecture = "luong"\nwindow = "local-p"',
-    "Transformer": "",
+    "Transformer": '[recipe]\noptimiser = "muon"\nwarmup = 100\npeak_rate = 2e-3',
 }
 SENTENCE = "私 は 猫 で す 。"
 LENGTHS, TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048), 2048

@@ -59,12 +59,14 @@ _CHOICES = {
 
 RECIPES = {
     "tiny": Recipe(
-        batch_tokens=2048,
-        max_steps=30_000,
+        batch_tokens=4096,
+        max_steps=5500,
+        optimiser="muon",
         schedule="linear",
-        warmup=400,
-        peak_rate=3e-3,
-        dropout_ramp_epochs=30,
+        warmup=200,
+        peak_rate=4e-3,
+        weight_decay=0.1,
+        dropout_ramp_epochs=15,
     ),
     "small": Recipe(
         batch_tokens=2048,

@@ -62,7 +62,8 @@ class Vocabulary:
 
 
 def _is_learnable(character: str) -> bool:
-    return not character.isspace() and character not in "\0▅"
+    """SentencePiece reserves the others."""
+    return not character.isspace() and character not in "\0▁▅"
 
 
 def _normalise(line: str) -> str:

@@ -1,5 +1,6 @@
 """The root of `tspec`. Subcommands come from the `transformer_spec.commands` entry points."""
 
+import io
 import sys
 from importlib.metadata import entry_points
 
@@ -17,6 +18,8 @@ def main() -> None:
     )
     for command in entry_points(group="transformer_spec.commands"):
         app.command(command.name)(command.load())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Reports hold √ and −, whatever the locale.
     try:
         app()
     except InputError as error:

@@ -223,7 +223,7 @@ class Checkpoint(Protocol[A]):
         """
 
 
-PROTOCOLS: dict[str, type] = {
+_TRANSFORMER: dict[str, type] = {
     "softmax": Softmax,
     "attention": Attention,
     "multi_head_attention": MultiHeadAttention,
@@ -242,16 +242,21 @@ PROTOCOLS: dict[str, type] = {
     "beam_search": BeamSearch,
     "checkpoint_average": CheckpointAverage,
     "bleu": Bleu,
+}
+_RECURRENT: dict[str, type] = {
     "lstm_cell": LstmCell,
     "bidirectional_encoder": BidirectionalEncoder,
     "additive_attention": AdditiveAttention,
     "luong_attention": LuongAttention,
     "bahdanau": Transformer,
     "luong": Transformer,
+}
+_MODERN: dict[str, type] = {
     "rotary": Rotary,
     "rms_norm": PositionWise,
     "gated_feed_forward": PositionWise,
     "rotary_decoder": RotaryDecoder,
-    "checkpoint": Checkpoint,
 }
+FAMILIES = (_TRANSFORMER, _RECURRENT, _MODERN, {"checkpoint": Checkpoint})
+PROTOCOLS: dict[str, type] = {name: p for family in FAMILIES for name, p in family.items()}
 """Every component, in the order of a report."""

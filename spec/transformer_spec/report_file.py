@@ -1,5 +1,6 @@
 """The guard on `--json FILE` and the like."""
 
+import os
 import re
 from pathlib import Path
 
@@ -16,6 +17,8 @@ def check_report_path(path: Path | None, mark: str) -> None:
         return
     if not path.parent.is_dir() or path.is_dir():
         raise InputError(f"cannot write {path}: expected a file in a folder that exists")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: permission denied")
     if path.is_file():
         with path.open("rb") as file:
             start = file.read(200)

@@ -15,6 +15,7 @@ from transformer_conformance.binding.layouts import ONE_SAMPLE
 from transformer_conformance.binding.pins import advice
 from transformer_conformance.binding.recipe import PROBE, Built, Recipe, Subject, recipes
 from transformer_conformance.binding.weights import probe_config
+from transformer_conformance.discovery.kinds import ATTENDING
 from transformer_conformance.dtypes import Array
 from transformer_conformance.entry import Entry
 from transformer_conformance.findings import Raised, Unverifiable, Violation
@@ -113,6 +114,10 @@ class Failures:
             remedy = advice(name, f"arguments.{self.unknown[0]}", "ROLE")
         else:
             remedy = f"if that call is wrong, {advice(name, 'arguments.NAME', 'ROLE')}"
+        if self.subject.kind == ATTENDING and isinstance(
+            error.__cause__, AssertionError | ValueError
+        ):
+            remedy += "; if it takes only some sizes, give --shape"
         return Unverifiable(f"no call goes through; {tried} {error}{where}; {remedy}")
 
 

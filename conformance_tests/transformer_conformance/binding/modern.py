@@ -92,7 +92,7 @@ def bind_modern(
 def _gated(order: Sequence[str], bench: Bench, swapped: bool) -> Names:
     sizes = [bench.weights[name].size for name in order if bench.weights[name].ndim == 2]
     inputs = "ug" if swapped else "gu"
-    if len(order) == 3 and sizes == sizes[:1] * 3:
+    if len(order) == len(sizes) == 3 and sizes == sizes[:1] * 3:
         return dict(zip((f"w_{role}" for role in f"{inputs}d"), order, strict=True))
     if len(order) == len(sizes) == 2 and sizes[0] == 2 * sizes[1]:
         return {f"w_{inputs}": order[0], "w_d": order[1]}

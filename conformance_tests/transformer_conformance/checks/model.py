@@ -56,7 +56,11 @@ def _has(stack: str) -> Need:
 
 
 def _has_loss(candidate: Candidate, choices: Choices) -> str | None:
-    return None if candidate.has_loss else "the Block has no loss"
+    return None if candidate.has_loss else "it offers no loss, as only an adapter can"
+
+
+def _has_cache(candidate: Candidate, choices: Choices) -> str | None:
+    return None if candidate.takes("cached") else "it offers no cache, as only an adapter can"
 
 
 def _draw(trial: Trial) -> Case:
@@ -188,7 +192,7 @@ CACHE = Check(
     "MOD-2",
     partial(stepwise_agrees, CACHED),
     [_SEVERAL],
-    [needs.takes("cached"), _DECODER],
+    [_has_cache, _DECODER],
     dtypes="every",
     effort=0.5,
 )
@@ -207,7 +211,12 @@ LOSS = Check(
     after_formula=True,
     telling=[{**_LOSS, "padding": ["right"]}],
 )
-PADDING = replace(masking.PADDING, needs=(), effort=1)
+PADDING = replace(
+    masking.PADDING,
+    regimes=[*masking.PADDING.regimes, {**_SEVERAL, "batch": [1], "target pads": ["right"]}],
+    needs=(),
+    effort=0.75,
+)
 CAUSAL = Check("MSK-4", masking.unseen_future, [_SEVERAL, _GAPS], [_DECODER], weight_free=True)
 CAUSAL_GRADIENT = Check(
     "MSK-5", _future_gets_no_gradient, [{**_SEVERAL, "batch": [1]}], [_DECODER, needs.gradients]

@@ -40,7 +40,7 @@ FAULTS = (
         "parameters-shared",
         "encoder_layer",
         "one module serves in two places that the paper gives separate parameters (§3.1, §3.3)",
-        "build a new module for each place; [layer] * n repeats one",
+        "give each place a module of its own; look for a name used twice, or [layer] * n",
         signs=seen_in("GEN-7", saying="is shared by"),
     ),
     Fault(

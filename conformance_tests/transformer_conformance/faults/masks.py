@@ -109,7 +109,7 @@ FAULTS = (
         "softmax",
         "masked scores are set to a finite number, which real scores can fall below; the paper "
         "uses −∞ (§3.2.3)",
-        "fill with -inf",
+        "fill with -inf, and zero the weights of a row that allows no key",
         each("apply_mask", *(partial(_filled_with, fill) for fill in (-1.0, -9.0, -10.0, -20.0))),
         [
             *seen_in("MSK-8", when=lambda seen: seen.holds("MSK-2", "SMX-1")),
@@ -125,7 +125,7 @@ FAULTS = (
         "mask-fill-overflows",
         "softmax",
         "the mask's fill does not fit half precision",
-        "fill with -inf, or with the dtype's own finfo(dtype).min",
+        "fill with finfo(dtype).min; or with -inf, and zero the weights of a row with no key",
         signs=seen_in(
             *_FORMULAS, "GEN-1", "GEN-5", "SMX-2", "SMX-5", "ATT-2", when=_fill_overflows
         ),
@@ -145,6 +145,7 @@ FAULTS = (
         "put the padding mask on the last axis of the scores",
         each("apply_mask", _on_the_query_axis),
         seen_in(
+            "MSK-3",
             "MSK-4",
             saying="changes the output",
             when=lambda seen: (
