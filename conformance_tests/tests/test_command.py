@@ -13,6 +13,7 @@ import pytest
 from plants import SPECIMENS
 from transformer_conformance.faults import FAULTS
 from transformer_spec import SPEC_VERSION
+from transformer_spec.protocols import PROTOCOLS
 from transformer_spec.requirements import requirements
 from transformer_spec.variants import VARIANTS
 
@@ -56,7 +57,8 @@ def test_a_pass_counts_what_did_not_run_and_writes_only_its_report(tspec):
     assert (status, report["spec_version"], report["verdict"]) == (0, SPEC_VERSION, "conforms")
     assert (entry["component"], entry["target"], entry["findings"]) == ("softmax", "adapter.py", [])
     assert entry["conventions"]["call"] == "(scores)"
-    assert len(report["absent"]) == 17
+    assert set(report["absent"]) == PROTOCOLS.keys() - {"softmax"}
+    assert ("layer_norm" in out, "lstm_cell" in out) == (True, False)
     assert "SMX-5, MSK-7, MSK-8: takes no mask" in out
     assert sorted(path.name for path in Path().iterdir()) == ["adapter.py", "report.json"]
     assert tspec("verify", "adapter.py", "--check", "SMX-1", "--json", "report.json")[0] == 0
