@@ -12,8 +12,8 @@ def run(tmp_path_factory, tspec_process, worker_id):
     folder.mkdir(exist_ok=True)
     with FileLock(folder / "lock"):
         if not (folder / "run").exists():
-            arguments = toy_corpus.write(folder)
-            done = tspec_process("train", *arguments, "--out", folder / "run", "--max-steps", 400)
+            arguments = toy_corpus.write(folder, toy_corpus.ENOUGH)
+            done = tspec_process("train", *arguments, "--out", folder / "run", "--max-steps", 800)
             assert done.returncode == 0, done.stderr
             assert b"validation loss" in done.stderr
     return folder / "run"

@@ -29,8 +29,9 @@ STORED = Path(__file__).with_name("stored_run_v3")
         ("luong", "score = 'dot'\ninput_feeding = false"),
     ],
 )
-def test_it_learns_translates_and_draws(tspec, files, monkeypatch, architecture, more):
+def test_it_learns_translates_and_draws(tspec, tmp_path, monkeypatch, architecture, more):
     monkeypatch.setattr(monitor.Monitor, "_look", lambda self: None)
+    files = toy_corpus.write(tmp_path, toy_corpus.ENOUGH)
     Path("settings.toml").write_text(SETTINGS + more)
     options = "--architecture", architecture, "--max-steps", 200, "--out", "run"
     assert tspec("train", *files, *options)[0] == 0

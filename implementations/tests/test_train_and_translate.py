@@ -25,7 +25,7 @@ def test_the_run_folder(run):
     assert len(list((run / "checkpoints").iterdir())) == 5
     log = [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
     steps = [line for line in log if "step" in line]
-    assert steps[-1]["step"] == 400
+    assert steps[-1]["step"] == 800
     assert steps[-1]["loss"] < steps[0]["loss"] / 2
     assert steps[-1]["rate"] < max(line["rate"] for line in steps) / 100
     for total in ("target_tokens", "train_seconds"):

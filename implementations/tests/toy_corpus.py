@@ -4,6 +4,8 @@ import random
 
 ENGLISH = ["one", "two", "three", "four", "five", "six"]
 GERMAN = ["eins", "zwei", "drei", "vier", "fünf", "sechs"]
+ENOUGH = 20_000
+"""Pairs that hold nearly every sentence. On fewer, a model gets some unseen ones wrong."""
 
 SETTINGS = """
 [model]
@@ -29,11 +31,11 @@ def pairs(count, seed):
     return sources, [" ".join(GERMAN[n] for n in reversed(sentence)) for sentence in sentences]
 
 
-def write(folder):
+def write(folder, size=1500):
     """Returns the arguments of `tspec train` that name the files."""
     (folder / "settings.toml").write_text(SETTINGS)
     arguments = ["--config", folder / "settings.toml"]
-    for seed, (name, count) in enumerate({"train": 1500, "valid": 40}.items()):
+    for seed, (name, count) in enumerate({"train": size, "valid": 40}.items()):
         arguments.append(f"--{name}")
         for language, lines in zip(("en", "de"), pairs(count, seed), strict=True):
             arguments.append(folder / f"{name}.{language}")
