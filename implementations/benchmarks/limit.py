@@ -9,10 +9,10 @@ from transformer_spec import Config, parameter_shapes
 
 
 def best_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations a second in one large product."""
-    size, seconds = 8192 if device.type == "cuda" else 2048, []
+    """Operations a second in one large product, which is at its best only after a warm-up."""
+    size, seconds = 8192 if device.type == "cuda" else 2048, list[float]()
     x = torch.randn(size, size, device=device, dtype=dtype)
-    for _ in range(8):
+    while sum(seconds) < 3:
         start = time.perf_counter()
         (x @ x)[0, 0].item()
         seconds.append(time.perf_counter() - start)
