@@ -16,7 +16,7 @@ test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
 
 report-card: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python conformance_tests/tests/report_card.py
+	OMP_NUM_THREADS=1 $(BIN)/python tests_of_the_suite/report_card.py
 
 frameworks: .venv/installed
 	$(BIN)/python -m benchmarks.frameworks

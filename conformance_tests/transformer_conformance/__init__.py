@@ -5,12 +5,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from transformer_conformance.porting.live import diff
-    from transformer_conformance.runner import verify
-    from transformer_conformance.testing import conformance_tests
+    from transformer_conformance.running.pytest_tests import conformance_tests
+    from transformer_conformance.running.runner import verify
 
 __all__ = ["conformance_tests", "diff", "verify"]
 
-_HOMES = {"verify": "runner", "conformance_tests": "testing", "diff": "porting.live"}
+_HOMES = {
+    "verify": "running.runner",
+    "conformance_tests": "running.pytest_tests",
+    "diff": "porting.live",
+}
 
 
 def __getattr__(name: str) -> object:

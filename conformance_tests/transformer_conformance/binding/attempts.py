@@ -16,9 +16,9 @@ from transformer_conformance.binding.pins import advice
 from transformer_conformance.binding.recipe import PROBE, Built, Recipe, Subject, recipes
 from transformer_conformance.binding.weights import probe_config
 from transformer_conformance.discovery.kinds import ATTENDING
-from transformer_conformance.dtypes import Array
-from transformer_conformance.entry import Entry
-from transformer_conformance.findings import Raised, Unverifiable, Violation
+from transformer_conformance.records.dtypes import Array
+from transformer_conformance.records.exceptions import Raised, Unverifiable, Violation
+from transformer_conformance.records.target_component import TargetComponent
 from transformer_spec import Config
 from transformer_spec.parameters import parameters
 
@@ -32,7 +32,7 @@ class NoComponent(Exception):
 
 @dataclass(frozen=True)
 class Binding:
-    entry: Entry
+    entry: TargetComponent
     recipe: Recipe
     blemishes: int = 0
     """Signs that another attempt may do better."""

@@ -43,9 +43,9 @@ from transformer_conformance.binding.slots import pattern
 from transformer_conformance.binding.weights import groups_of
 from transformer_conformance.binding.wrapping import wrapping
 from transformer_conformance.discovery.kinds import says, words
-from transformer_conformance.dtypes import Array
-from transformer_conformance.findings import Unverifiable
-from transformer_conformance.interface import with_signature
+from transformer_conformance.harness.interface import with_signature
+from transformer_conformance.records.dtypes import Array
+from transformer_conformance.records.exceptions import Unverifiable
 from transformer_reference.attention import attention
 from transformer_spec.variants import Choice
 

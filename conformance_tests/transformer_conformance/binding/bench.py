@@ -11,9 +11,9 @@ import numpy as np
 from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.recipe import PROBE, Built
 from transformer_conformance.discovery.missing import Missing
-from transformer_conformance.dtypes import DTYPES, Array
-from transformer_conformance.findings import Raised, Unverifiable
-from transformer_conformance.pulse import target_code
+from transformer_conformance.harness.target_code import target_code
+from transformer_conformance.records.dtypes import DTYPES, Array
+from transformer_conformance.records.exceptions import Raised, Unverifiable
 from transformer_spec import END
 
 BATCH, LENGTH = 3, 6

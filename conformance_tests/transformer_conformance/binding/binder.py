@@ -11,7 +11,7 @@ from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.loss import bind_loss
 from transformer_conformance.binding.model import bind_model
 from transformer_conformance.binding.others import bind_adam, bind_average, bind_bleu
-from transformer_conformance.binding.pins import SKIP, Pin
+from transformer_conformance.binding.pins import SKIP, Pin, read_pin
 from transformer_conformance.binding.pointwise import WITHIN_A_MODEL, bind_pointwise
 from transformer_conformance.binding.positions import bind_causal_mask, bind_positions
 from transformer_conformance.binding.projections import Arrangement
@@ -34,12 +34,12 @@ from transformer_conformance.discovery.kinds import (
     says,
     words,
 )
-from transformer_conformance.entry import Entry
-from transformer_conformance.findings import Unverifiable, Violation
+from transformer_conformance.harness.target_code import quiet, step
 from transformer_conformance.libraries import load_library
 from transformer_conformance.libraries.base import Library
-from transformer_conformance.pulse import quiet, step
-from transformer_conformance.settings import Settings
+from transformer_conformance.records.exceptions import Unverifiable, Violation
+from transformer_conformance.records.settings import Settings
+from transformer_conformance.records.target_component import TargetComponent
 from transformer_spec import InputError
 
 _BINDERS: dict[str, Callable[[Subject], Binding]] = {
@@ -77,18 +77,19 @@ class Binder:
 
     def __init__(self, definitions: Sequence[Definition], settings: Settings) -> None:
         """`definitions` are all that the target has, whether asked for or not."""
-        self._all, self._pins, self._device = definitions, settings.pins, settings.device
+        self._all, self._device = definitions, settings.device
+        self._pins = {name: read_pin(name, table) for name, table in settings.bind.items()}
         self._held = settings.held
         self._arrangements: dict[tuple[str, ...], Arrangement] = {}
-        self._outcomes: dict[Definition, Binding | Entry | str] = {}
+        self._outcomes: dict[Definition, Binding | TargetComponent | str] = {}
         self.kinds = {d: kind for d in definitions if (kind := self._kind(d))}
 
-    def entry(self, definition: Definition) -> Entry | str:
+    def entry(self, definition: Definition) -> TargetComponent | str:
         """Or why it is no component."""
         outcome = self._outcome(definition)
         if isinstance(outcome, Binding):
             return self._agreeing(definition, outcome)
-        if isinstance(outcome, Entry) and isinstance(outcome.make, Unverifiable):
+        if isinstance(outcome, TargetComponent) and isinstance(outcome.make, Unverifiable):
             inner = [d for d in definition.direct_uses if self.kinds.get(d) == "transformer"]
             for binding in self._bound(inner) if outcome.component == "transformer" else ():
                 if binding.entry.settled.get("stacks") != "encoder_only":
@@ -126,7 +127,7 @@ class Binder:
             return None if pinned == SKIP else KIND_OF.get(pinned, pinned)
         return kind_of(definition, self._all)
 
-    def _outcome(self, definition: Definition) -> Binding | Entry | str:
+    def _outcome(self, definition: Definition) -> Binding | TargetComponent | str:
         if definition not in self._outcomes:
             self._outcomes[definition] = "is built from itself"
             self._outcomes[definition] = self._bind(definition)
@@ -135,7 +136,7 @@ class Binder:
     def _bound(self, definitions: Sequence[Definition]) -> list[Binding]:
         return [b for d in definitions if isinstance(b := self._outcome(d), Binding)]
 
-    def _bind(self, definition: Definition) -> Binding | Entry | str:
+    def _bind(self, definition: Definition) -> Binding | TargetComponent | str:
         kind, pinned = self.kinds[definition], self._pin(definition).component
         if not pinned and (reason := self._left_out(definition, kind)):
             return reason
@@ -230,7 +231,7 @@ class Binder:
             # The target's other code can still be judged.
             raise Unverifiable(str(error)) from error
 
-    def _agreeing(self, definition: Definition, binding: Binding) -> Entry:
+    def _agreeing(self, definition: Definition, binding: Binding) -> TargetComponent:
         """A causal mask has to be in the encoding that the target's attention takes."""
         entry = binding.entry
         if entry.component != "causal_mask":

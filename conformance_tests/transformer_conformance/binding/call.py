@@ -9,8 +9,8 @@ import numpy as np
 from transformer_conformance.binding.layouts import BATCH_FIRST, Layout
 from transformer_conformance.binding.mask_forms import MaskForm
 from transformer_conformance.binding.recipe import Built, Value, describe
-from transformer_conformance.dtypes import DTYPES, Array
 from transformer_conformance.libraries.base import Library
+from transformer_conformance.records.dtypes import DTYPES, Array
 
 SEQUENCES = ("query", "key", "value")
 """The roles of arrays. An encoder's output, and a model's source, are the key."""

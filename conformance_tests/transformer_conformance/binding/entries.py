@@ -16,10 +16,10 @@ from transformer_conformance.binding.pins import advice
 from transformer_conformance.binding.recipe import PROBE, Built, Recipe
 from transformer_conformance.binding.weights import Weights, probe_config
 from transformer_conformance.discovery.kinds import BEYOND_THE_PAPER, says
-from transformer_conformance.dtypes import Array
-from transformer_conformance.entry import Entry
-from transformer_conformance.findings import Raised, Uninformative
-from transformer_conformance.interface import CONFIG_FIELDS, with_signature
+from transformer_conformance.harness.interface import CONFIG_FIELDS, with_signature
+from transformer_conformance.records.dtypes import Array
+from transformer_conformance.records.exceptions import Raised, Uninformative
+from transformer_conformance.records.target_component import TargetComponent
 from transformer_spec import Block, Config
 from transformer_spec.variants import Choice
 
@@ -31,10 +31,12 @@ _PROJECTS = r"\b(linear|dense|proj\w*|self output)\b"
 _UNTAKEN = Config(layers=1, heads=1, dropout=0.0, vocab_size=PROBE.vocab_size, max_length=32)
 
 
-def entry_for(recipe: Recipe, component: str, make: Any, called: str, **more: Any) -> Entry:
+def entry_for(
+    recipe: Recipe, component: str, make: Any, called: str, **more: Any
+) -> TargetComponent:
     definition = recipe.subject.definition
     conventions = {"built": str(recipe)} if recipe.arguments else {}
-    return Entry(
+    return TargetComponent(
         component=component,
         target=definition.label,
         name=definition.name,

@@ -13,7 +13,7 @@ from transformer_conformance.binding.call import Call, MaskUse
 from transformer_conformance.binding.layouts import tiers
 from transformer_conformance.binding.mask_forms import BLANKS, ENCODINGS, QUERY_FACTOR
 from transformer_conformance.binding.recipe import Subject, Value, assignments
-from transformer_conformance.findings import Raised
+from transformer_conformance.records.exceptions import Raised
 
 OUTPUTS, _ALIKE = 6, 4
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from transformer_conformance.binding.bench import is_gain
 from transformer_conformance.discovery.kinds import words
-from transformer_conformance.dtypes import Array
+from transformer_conformance.records.dtypes import Array
 from transformer_spec import Config
 
 

@@ -24,9 +24,9 @@ from transformer_conformance.binding.recipe import (
     describe,
 )
 from transformer_conformance.discovery.kinds import says
-from transformer_conformance.dtypes import DTYPES
-from transformer_conformance.findings import Raised, Uninformative, Unverifiable
-from transformer_conformance.pulse import target_code
+from transformer_conformance.harness.target_code import target_code
+from transformer_conformance.records.dtypes import DTYPES
+from transformer_conformance.records.exceptions import Raised, Uninformative, Unverifiable
 from transformer_reference.training import log_softmax
 from transformer_spec import PAD
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from transformer_conformance.dtypes import Array
-from transformer_conformance.findings import Uninformative
+from transformer_conformance.records.dtypes import Array
+from transformer_conformance.records.exceptions import Uninformative
 from transformer_spec import InputError
 
 ADDED, LENGTHS = "added to the scores", "lengths"

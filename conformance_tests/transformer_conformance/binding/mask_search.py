@@ -8,7 +8,7 @@ import numpy as np
 from transformer_conformance.binding.bench import BATCH, LENGTH, Bench
 from transformer_conformance.binding.call import Call, MaskUse
 from transformer_conformance.binding.mask_forms import LENGTHS, PER_KEY, PER_QUERY, MaskForm
-from transformer_conformance.dtypes import Array
+from transformer_conformance.records.dtypes import Array
 
 _VISIBLE = np.array([[2, 1, 5, 2, 6, 3], [1, 4, 2, 6, 3, 4], [3, 2, 1, 3, 2, 5]])
 """How many keys each query of each sample sees. Lengths can state such a mask too."""

@@ -30,9 +30,9 @@ from transformer_conformance.binding.recipe import Built, Subject, parameters_of
 from transformer_conformance.binding.slots import pattern
 from transformer_conformance.binding.weights import groups_of
 from transformer_conformance.discovery.kinds import says, words
-from transformer_conformance.dtypes import DTYPES, Array
-from transformer_conformance.findings import Uninformative, Unverifiable, Violation
-from transformer_conformance.interface import with_signature
+from transformer_conformance.harness.interface import with_signature
+from transformer_conformance.records.dtypes import DTYPES, Array
+from transformer_conformance.records.exceptions import Uninformative, Unverifiable, Violation
 from transformer_spec import PAD, Config
 from transformer_spec.variants import Choice
 

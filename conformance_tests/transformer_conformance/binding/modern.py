@@ -15,8 +15,8 @@ from transformer_conformance.binding.entries import entry_for, refusals
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.recipe import PROBE, Built
 from transformer_conformance.discovery.kinds import says
-from transformer_conformance.dtypes import Array
-from transformer_conformance.interface import CONFIG_FIELDS, with_signature
+from transformer_conformance.harness.interface import CONFIG_FIELDS, with_signature
+from transformer_conformance.records.dtypes import Array
 from transformer_spec import Block, Config
 
 Names = dict[str, str]

@@ -13,9 +13,9 @@ from transformer_conformance.binding.attempts import Binding
 from transformer_conformance.binding.entries import entry_for
 from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.recipe import PROBE, Recipe, Subject, parameters_of
-from transformer_conformance.dtypes import FLOAT32
-from transformer_conformance.findings import Raised, Uninformative, Unverifiable
-from transformer_conformance.pulse import target_code
+from transformer_conformance.harness.target_code import target_code
+from transformer_conformance.records.dtypes import FLOAT32
+from transformer_conformance.records.exceptions import Raised, Uninformative, Unverifiable
 
 _ADAPTER = "write an adapter (see docs/adapters.md)"
 _CORPUS = ["a b c d e f", "g h i j k"]

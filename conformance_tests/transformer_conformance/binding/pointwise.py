@@ -22,7 +22,7 @@ from transformer_conformance.binding.modern import bind_modern
 from transformer_conformance.binding.recipe import Built, Subject
 from transformer_conformance.binding.wrapping import wrapping
 from transformer_conformance.discovery.kinds import says
-from transformer_conformance.findings import Unverifiable
+from transformer_conformance.records.exceptions import Unverifiable
 from transformer_spec.variants import Choice
 
 WITHIN_A_MODEL = "tokens with positions, checked through a model"

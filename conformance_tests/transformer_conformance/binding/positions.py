@@ -31,9 +31,9 @@ from transformer_conformance.binding.recipe import (
     assignments,
     describe,
 )
-from transformer_conformance.dtypes import DTYPES, FLOAT32, Array
-from transformer_conformance.findings import Raised
-from transformer_conformance.pulse import target_code
+from transformer_conformance.harness.target_code import target_code
+from transformer_conformance.records.dtypes import DTYPES, FLOAT32, Array
+from transformer_conformance.records.exceptions import Raised
 
 _INPUTS = ("states", "ids", "positions", "length")
 

@@ -14,7 +14,7 @@ from transformer_conformance.binding import hints
 from transformer_conformance.binding.bench import LENGTH, Bench
 from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.grouping import Group, Matrix
-from transformer_conformance.dtypes import Array
+from transformer_conformance.records.dtypes import Array
 
 _ORDERS = [" ".join(order) for order in itertools.permutations(("role", "head", "feature"))]
 

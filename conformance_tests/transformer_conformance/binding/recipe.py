@@ -17,9 +17,9 @@ from transformer_conformance.binding.sizes import ROLES, Options, Sizes
 from transformer_conformance.discovery.definitions import READY_MADE, Definition
 from transformer_conformance.discovery.kinds import words
 from transformer_conformance.discovery.missing import Missing
-from transformer_conformance.findings import Raised, Unverifiable
+from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.libraries.base import Library
-from transformer_conformance.pulse import target_code
+from transformer_conformance.records.exceptions import Raised, Unverifiable
 from transformer_spec import Config
 
 if TYPE_CHECKING:

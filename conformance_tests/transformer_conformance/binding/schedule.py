@@ -22,8 +22,8 @@ from transformer_conformance.binding.recipe import (
     parameters_of,
     recipes,
 )
-from transformer_conformance.findings import Raised, Uninformative
-from transformer_conformance.pulse import target_code
+from transformer_conformance.harness.target_code import target_code
+from transformer_conformance.records.exceptions import Raised, Uninformative
 
 _MOST_UPDATES = 1000
 _METHODS = (r"step\w*", r"(?!_)\w*update\w*", r"__call__", r"(get_)?(rate|lr|learning_rate)")

@@ -21,11 +21,11 @@ from transformer_conformance.binding.recipe import (
     parameters_of,
 )
 from transformer_conformance.discovery.kinds import says
-from transformer_conformance.dtypes import FLOAT32
-from transformer_conformance.findings import Raised, Unverifiable
+from transformer_conformance.harness.target_code import target_code
+from transformer_conformance.harness.toy_model import NativePredictor, ToyModel
 from transformer_conformance.libraries.base import Library
-from transformer_conformance.pulse import target_code
-from transformer_conformance.toy_model import NativePredictor, ToyModel
+from transformer_conformance.records.dtypes import FLOAT32
+from transformer_conformance.records.exceptions import Raised, Unverifiable
 from transformer_reference.decoding import length_limit
 from transformer_spec import END, PAD, START
 

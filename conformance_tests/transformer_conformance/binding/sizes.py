@@ -7,7 +7,7 @@ from typing import Any
 from transformer_conformance.binding import hints
 from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.discovery.missing import Missing
-from transformer_conformance.interface import CONFIG_FIELDS
+from transformer_conformance.harness.interface import CONFIG_FIELDS
 from transformer_spec import END, PAD, START, Config
 
 _CONSTANTS = {

@@ -17,10 +17,10 @@ from transformer_conformance.binding.mask_forms import PER_QUERY
 from transformer_conformance.binding.mask_search import sample_mask
 from transformer_conformance.binding.recipe import Built, Subject
 from transformer_conformance.discovery.kinds import says
-from transformer_conformance.dtypes import DTYPES, Array
-from transformer_conformance.findings import Raised
-from transformer_conformance.interface import with_signature
-from transformer_conformance.pulse import target_code
+from transformer_conformance.harness.interface import with_signature
+from transformer_conformance.harness.target_code import target_code
+from transformer_conformance.records.dtypes import DTYPES, Array
+from transformer_conformance.records.exceptions import Raised
 
 
 def bind_softmax(subject: Subject) -> Binding:

@@ -5,13 +5,15 @@ import re
 from transformer_conformance.binding.pins import SKIP, advice
 from transformer_conformance.discovery.definitions import Definition
 from transformer_conformance.discovery.kinds import ALIGNING, ATTENDING, words
-from transformer_conformance.entry import Entry
-from transformer_conformance.findings import Raised, Unverifiable, Violation
+from transformer_conformance.records.exceptions import Raised, Unverifiable, Violation
+from transformer_conformance.records.target_component import TargetComponent
 
 _WHOLE = r"transformer$|gpt|seq2seq|model$|encoder decoder|\blm$"
 
 
-def unbound(definition: Definition, kind: str, pinned: str | None, error: Exception) -> Entry | str:
+def unbound(
+    definition: Definition, kind: str, pinned: str | None, error: Exception
+) -> TargetComponent | str:
     """An entry under its likeliest component, or why it is none."""
     name = words(definition.name)
     fatal = isinstance(error, Violation) and (not isinstance(error, Raised) or error.is_fatal)
@@ -32,7 +34,7 @@ def unbound(definition: Definition, kind: str, pinned: str | None, error: Except
                 return "a stack, checked through its layers and its model"
     elif kind == "transformer" and not (fatal or pinned or re.search(_WHOLE, name)):
         return "a part of a model that does not run alone"
-    return Entry(
+    return TargetComponent(
         component=component,
         target=definition.label,
         name=definition.name,

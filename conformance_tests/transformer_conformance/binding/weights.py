@@ -19,7 +19,7 @@ from transformer_conformance.binding.projections import (
 )
 from transformer_conformance.binding.recipe import PROBE, Built
 from transformer_conformance.binding.slots import Slots, common_owner, name_slots
-from transformer_conformance.dtypes import Array
+from transformer_conformance.records.dtypes import Array
 from transformer_spec import Config
 
 

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.candidate import SAMPLE, Candidate
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import dropout, general, masking, softmax
 from transformer_conformance.checks.cells import (
     KNOWS_PADDING,
@@ -18,13 +16,16 @@ from transformer_conformance.checks.cells import (
     draw_key_mask,
     real_keys,
 )
-from transformer_conformance.component import Check, Component, Need, Regime, Search
-from transformer_conformance.findings import Uninformative
-from transformer_conformance.masks import PADDINGS, sight
+from transformer_conformance.harness.candidate import SAMPLE, Candidate
+from transformer_conformance.harness.component import Check, Component, Need, Search
+from transformer_conformance.harness.draw import Regime
+from transformer_conformance.harness.masks import PADDINGS, sight
+from transformer_conformance.harness.strategies import draw_weights
+from transformer_conformance.harness.trial import Trial
 from transformer_conformance.oracle.budget import OUTPUT_UNITS
 from transformer_conformance.oracle.evaluation import Oracle
-from transformer_conformance.strategies import draw_weights
-from transformer_conformance.trial import Trial
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.exceptions import Uninformative
 from transformer_reference.substitution import Function, Reference
 from transformer_spec import Config
 from transformer_spec.config import CHOICES

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.candidate import Candidate
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import (
     dropout,
     general,
@@ -20,24 +18,31 @@ from transformer_conformance.checks import (
     wrapping,
 )
 from transformer_conformance.checks.masking import MASKED, UNMASKED
-from transformer_conformance.component import Check, Component, Regime, Search, call_block
-from transformer_conformance.draw import DISTINCT
-from transformer_conformance.findings import Raised, Uninformative, Unverifiable, Violation
-from transformer_conformance.masks import (
+from transformer_conformance.harness.candidate import Candidate
+from transformer_conformance.harness.component import Check, Component, Search, call_block
+from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.masks import (
     Masking,
     always_causal,
     effective_mask,
     real_queries,
     sight,
 )
-from transformer_conformance.strategies import (
+from transformer_conformance.harness.strategies import (
     BLANK,
     draw_config,
     draw_scale,
     draw_weights,
     with_blank,
 )
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.exceptions import (
+    Raised,
+    Uninformative,
+    Unverifiable,
+    Violation,
+)
 from transformer_reference.substitution import Reference
 from transformer_spec import Block
 from transformer_spec.variants import Choices

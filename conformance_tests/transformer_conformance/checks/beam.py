@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import general
-from transformer_conformance.component import Check, Component, Regime
-from transformer_conformance.dtypes import FLOAT32
-from transformer_conformance.findings import Uninformative, Violation
+from transformer_conformance.harness.component import Check, Component
+from transformer_conformance.harness.draw import Regime
+from transformer_conformance.harness.target_code import target_code
+from transformer_conformance.harness.toy_model import DECISIVE, NativePredictor, ToyModel
+from transformer_conformance.harness.trial import Trial
 from transformer_conformance.oracle.budget import OUTPUT_UNITS
-from transformer_conformance.pulse import target_code
-from transformer_conformance.toy_model import DECISIVE, NativePredictor, ToyModel
-from transformer_conformance.trial import Trial
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import FLOAT32
+from transformer_conformance.records.exceptions import Uninformative, Violation
 from transformer_reference.decoding import Hypothesis
 from transformer_reference.substitution import Reference
 from transformer_reference.variants import reference_for

@@ -1,9 +1,9 @@
 """BLEU."""
 
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import general
-from transformer_conformance.component import Check, Component
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.component import Check, Component
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.cases import Case
 
 _WORDS = ["the", "The", "a", "cat", "dog", "sat", "on", "mat", "grün", "猫"]
 _MARKED = [

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.candidate import SAMPLE, Candidate
-from transformer_conformance.cases import Axes, Case
 from transformer_conformance.checks import general, masking
-from transformer_conformance.component import Check, Component, Regime, Search
-from transformer_conformance.draw import DISTINCT
-from transformer_conformance.dtypes import Array
-from transformer_conformance.findings import Violation
-from transformer_conformance.masks import draw_padding, real_queries, sight
-from transformer_conformance.strategies import STATES, draw_config, draw_weights
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.candidate import SAMPLE, Candidate
+from transformer_conformance.harness.component import Check, Component, Search
+from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.masks import draw_padding, real_queries, sight
+from transformer_conformance.harness.strategies import STATES, draw_config, draw_weights
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.cases import Axes, Case
+from transformer_conformance.records.dtypes import Array
+from transformer_conformance.records.exceptions import Violation
 from transformer_reference.substitution import Reference
 from transformer_spec import Config
 from transformer_spec.variants import Choices

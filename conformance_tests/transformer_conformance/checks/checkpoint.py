@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.candidate import SAMPLE, Candidate
-from transformer_conformance.cases import ANY_SIZE, Case
 from transformer_conformance.checks import alignment, general, masking, model, modern, needs
 from transformer_conformance.checks.cells import PADDED, WHOLE, draw_key_mask, real_keys
-from transformer_conformance.component import Check, Component
-from transformer_conformance.dtypes import Array
-from transformer_conformance.masks import real_queries
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.candidate import SAMPLE, Candidate
+from transformer_conformance.harness.component import Check, Component
+from transformer_conformance.harness.masks import real_queries
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.cases import ANY_SIZE, Case
+from transformer_conformance.records.dtypes import Array
 from transformer_reference.substitution import Reference
 from transformer_spec import END, PAD, Config
 from transformer_spec.variants import Choices

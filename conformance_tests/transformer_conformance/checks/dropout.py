@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.candidate import EVALUATION, TRAINING
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import general, needs
-from transformer_conformance.component import Check, Component, Regime
-from transformer_conformance.draw import DISTINCT
-from transformer_conformance.dtypes import FLOAT32, Array
-from transformer_conformance.findings import Uninformative, Unverifiable, Violation
+from transformer_conformance.harness.candidate import EVALUATION, TRAINING
+from transformer_conformance.harness.component import Check, Component
+from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.strategies import STATES, draw_weights
+from transformer_conformance.harness.trial import Trial
 from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
-from transformer_conformance.strategies import STATES, draw_weights
-from transformer_conformance.trial import Trial
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import FLOAT32, Array
+from transformer_conformance.records.exceptions import Uninformative, Unverifiable, Violation
 from transformer_reference.substitution import Function, Reference
 from transformer_spec import END, START, UNKNOWN, Config
 from transformer_spec.variants import Choices

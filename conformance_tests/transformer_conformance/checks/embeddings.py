@@ -2,14 +2,19 @@
 
 from functools import partial
 
-from transformer_conformance.candidate import Candidate
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import dropout, general
-from transformer_conformance.component import Check, Component, Regime, Search
-from transformer_conformance.draw import DISTINCT
-from transformer_conformance.findings import Raised
-from transformer_conformance.strategies import STATES, draw_config, draw_states, draw_weights
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.candidate import Candidate
+from transformer_conformance.harness.component import Check, Component, Search
+from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.strategies import (
+    STATES,
+    draw_config,
+    draw_states,
+    draw_weights,
+)
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.exceptions import Raised
 from transformer_spec import END
 from transformer_spec.variants import Choices
 

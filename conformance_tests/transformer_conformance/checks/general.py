@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from transformer_conformance.candidate import TRAINING
-from transformer_conformance.cases import take
 from transformer_conformance.checks import needs
-from transformer_conformance.component import Check, Regime
-from transformer_conformance.draw import DISTINCT
-from transformer_conformance.findings import Uninformative, Violation, WrongParameters
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.candidate import TRAINING
+from transformer_conformance.harness.component import Check
+from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.cases import take
+from transformer_conformance.records.exceptions import Uninformative, Violation, WrongParameters
 
 ANY: Regime = {}
 STRIDED: Regime = {**DISTINCT, "strided": [True]}

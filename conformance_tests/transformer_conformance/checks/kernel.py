@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import general
 from transformer_conformance.checks.masking import BY_FLAGS, MASKED, UNMASKED
-from transformer_conformance.component import Check, Regime
-from transformer_conformance.draw import DISTINCT
-from transformer_conformance.findings import Uninformative
-from transformer_conformance.masks import effective_mask
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.component import Check
+from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.masks import effective_mask
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.exceptions import Uninformative
 from transformer_reference.substitution import Reference
 
 FEATURES = ("grouped", "scale", "slopes", "window", "softcap", "lengths")

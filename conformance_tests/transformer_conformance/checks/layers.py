@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.candidate import Candidate
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import dropout, general, masking, wrapping
 from transformer_conformance.checks.general import STRIDED, WIDE
 from transformer_conformance.checks.masking import MASKED, UNMASKED
 from transformer_conformance.checks.wrapping import NORM_PROBES, TINY
-from transformer_conformance.component import Check, Component, Regime, Search
-from transformer_conformance.draw import DISTINCT
-from transformer_conformance.findings import Violation
-from transformer_conformance.masks import (
+from transformer_conformance.harness.candidate import Candidate
+from transformer_conformance.harness.component import Check, Component, Search
+from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.masks import (
     PADDINGS,
     Masking,
     draw_padding,
@@ -22,7 +20,7 @@ from transformer_conformance.masks import (
     real_queries,
     sight,
 )
-from transformer_conformance.strategies import (
+from transformer_conformance.harness.strategies import (
     BLANK,
     STATES,
     draw_config,
@@ -31,7 +29,9 @@ from transformer_conformance.strategies import (
     draw_weights,
     with_blank,
 )
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.exceptions import Violation
 from transformer_reference.substitution import Reference
 from transformer_spec.variants import Choices
 

@@ -4,16 +4,16 @@ from functools import partial
 
 import numpy as np
 
-from transformer_conformance.cases import Case, spread, take
 from transformer_conformance.checks import needs
 from transformer_conformance.checks.general import matches_reference
-from transformer_conformance.component import Check, Regime
-from transformer_conformance.draw import DISTINCT
-from transformer_conformance.dtypes import Array
-from transformer_conformance.findings import Uninformative, Violation
+from transformer_conformance.harness.component import Check
+from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.trial import Trial
 from transformer_conformance.oracle.budget import OUTPUT_UNITS
 from transformer_conformance.oracle.evaluation import OUTPUT
-from transformer_conformance.trial import Trial
+from transformer_conformance.records.cases import Case, spread, take
+from transformer_conformance.records.dtypes import Array
+from transformer_conformance.records.exceptions import Uninformative, Violation
 from transformer_spec import END
 
 UNMASKED: Regime = {**DISTINCT, "pattern": ["full"], "padding": ["none"]}

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.candidate import CACHED, Candidate, Path
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import dropout, general, masking, needs
 from transformer_conformance.checks.embeddings import POSITION_VARIANTS, gain_is_legitimate
 from transformer_conformance.checks.layers import (
@@ -18,14 +16,16 @@ from transformer_conformance.checks.layers import (
 )
 from transformer_conformance.checks.training import LOSS_VARIANTS
 from transformer_conformance.checks.wrapping import NORM_PROBES, TINY
-from transformer_conformance.component import Check, Component, Need, Regime, Search, call_block
-from transformer_conformance.draw import DISTINCT
-from transformer_conformance.dtypes import Array
-from transformer_conformance.findings import Unverifiable
-from transformer_conformance.masks import draw_padding
+from transformer_conformance.harness.candidate import CACHED, Candidate, Path
+from transformer_conformance.harness.component import Check, Component, Need, Search, call_block
+from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.masks import draw_padding
+from transformer_conformance.harness.strategies import draw_config, draw_scale, draw_weights
+from transformer_conformance.harness.trial import Trial
 from transformer_conformance.oracle.budget import OUTPUT_UNITS
-from transformer_conformance.strategies import draw_config, draw_scale, draw_weights
-from transformer_conformance.trial import Trial
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import Array
+from transformer_conformance.records.exceptions import Unverifiable
 from transformer_reference.substitution import Reference
 from transformer_spec import END, PAD, UNKNOWN, Block, Config
 from transformer_spec.variants import Choices

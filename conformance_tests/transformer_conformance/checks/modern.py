@@ -3,15 +3,15 @@
 from dataclasses import replace
 from functools import partial
 
-from transformer_conformance.candidate import CHUNKED, Candidate
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import dropout, general, masking, model, needs
 from transformer_conformance.checks.general import STRIDED, WIDE
 from transformer_conformance.checks.wrapping import NORM_PROBES, TINY
-from transformer_conformance.component import Check, Component, Regime, Search
-from transformer_conformance.draw import DISTINCT
-from transformer_conformance.strategies import SHORT_LIMIT, draw_states
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.candidate import CHUNKED, Candidate
+from transformer_conformance.harness.component import Check, Component, Search
+from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.strategies import SHORT_LIMIT, draw_states
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.cases import Case
 from transformer_spec import Config
 
 _HEADS = ("batch", "heads", "length", "d_k")

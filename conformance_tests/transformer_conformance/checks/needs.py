@@ -1,8 +1,8 @@
 """What a check asks of a candidate before it applies."""
 
-from transformer_conformance.candidate import Candidate
-from transformer_conformance.component import Need
-from transformer_conformance.masks import always_causal
+from transformer_conformance.harness.candidate import Candidate
+from transformer_conformance.harness.component import Need
+from transformer_conformance.harness.masks import always_causal
 from transformer_spec.variants import Choices
 
 

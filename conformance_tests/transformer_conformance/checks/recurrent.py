@@ -4,13 +4,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from transformer_conformance.candidate import Candidate
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import alignment, cells, dropout, general, masking, model
 from transformer_conformance.checks.cells import PADDED, WHOLE
-from transformer_conformance.component import Component, Regime, Search
-from transformer_conformance.strategies import draw_config
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.candidate import Candidate
+from transformer_conformance.harness.component import Component, Search
+from transformer_conformance.harness.draw import Regime
+from transformer_conformance.harness.strategies import draw_config
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.cases import Case
 from transformer_reference.substitution import Reference
 from transformer_spec import Config
 from transformer_spec.variants import Choices

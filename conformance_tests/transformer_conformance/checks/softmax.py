@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import general, masking, needs
-from transformer_conformance.component import Check, Component, Regime
-from transformer_conformance.draw import DISTINCT
-from transformer_conformance.dtypes import Array
-from transformer_conformance.findings import Uninformative, Violation
-from transformer_conformance.masks import Masking
+from transformer_conformance.harness.component import Check, Component
+from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.masks import Masking
+from transformer_conformance.harness.trial import Trial
 from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
-from transformer_conformance.trial import Trial
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import Array
+from transformer_conformance.records.exceptions import Uninformative, Violation
 from transformer_reference.substitution import Reference
 from transformer_spec.variants import Choices
 

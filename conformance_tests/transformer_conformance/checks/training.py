@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import general
-from transformer_conformance.component import Check, Component, Regime, Search
-from transformer_conformance.draw import DISTINCT
-from transformer_conformance.masks import draw_padding
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.component import Check, Component, Search
+from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.masks import draw_padding
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.cases import Case
 from transformer_reference.substitution import Reference
 from transformer_spec import PAD, Block
 from transformer_spec.variants import Choices

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from transformer_conformance.candidate import Candidate
-from transformer_conformance.cases import Case
 from transformer_conformance.checks.general import WIDE
 from transformer_conformance.checks.masking import UNMASKED
-from transformer_conformance.component import Regime, Search
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.candidate import Candidate
+from transformer_conformance.harness.component import Search
+from transformer_conformance.harness.draw import Regime
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.cases import Case
 from transformer_reference.substitution import Reference
 from transformer_reference.weights import scope
 from transformer_spec.variants import Choices

@@ -4,7 +4,7 @@ import inspect
 import sys
 from typing import Any
 
-from transformer_conformance.findings import Unverifiable
+from transformer_conformance.records.exceptions import Unverifiable
 
 
 class Missing:

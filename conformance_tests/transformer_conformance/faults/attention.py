@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.faults.fault import Evidence, Fault, each, seen_in
-from transformer_conformance.findings import Raised
+from transformer_conformance.records.exceptions import Raised
 from transformer_reference.substitution import Function, Reference
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.faults.fault import Evidence, Fault, Form, each, seen_in
-from transformer_conformance.strategies import SHORT_LIMIT
+from transformer_conformance.harness.strategies import SHORT_LIMIT
 from transformer_reference.substitution import Function, Reference
 
 

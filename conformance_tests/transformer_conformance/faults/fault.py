@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from transformer_conformance.candidate import Candidate
-from transformer_conformance.component import Regime
-from transformer_conformance.findings import Violation
-from transformer_conformance.trial import Trial
+from transformer_conformance.harness.candidate import Candidate
+from transformer_conformance.harness.draw import Regime
+from transformer_conformance.harness.trial import Trial
+from transformer_conformance.records.exceptions import Violation
 from transformer_reference.substitution import Function, Replacement
 
 Form = tuple[Replacement, ...]

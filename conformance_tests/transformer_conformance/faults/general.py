@@ -2,9 +2,9 @@
 
 import re
 
-from transformer_conformance.candidate import EVALUATION
-from transformer_conformance.draw import DISTINCT
 from transformer_conformance.faults.fault import Evidence, Fault, seen_in
+from transformer_conformance.harness.candidate import EVALUATION
+from transformer_conformance.harness.draw import DISTINCT
 
 
 def _builds_in_forward(seen: Evidence) -> bool:

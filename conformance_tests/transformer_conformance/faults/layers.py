@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.component import Regime
 from transformer_conformance.faults.fault import Evidence, Fault, Form, each, seen_in
+from transformer_conformance.harness.draw import Regime
 from transformer_reference.substitution import Function, Reference
 from transformer_reference.weights import scope
 

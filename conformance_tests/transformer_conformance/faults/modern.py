@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.candidate import CACHED
-from transformer_conformance.draw import DISTINCT
 from transformer_conformance.faults.fault import Evidence, Fault, each, seen_in
+from transformer_conformance.harness.candidate import CACHED
+from transformer_conformance.harness.draw import DISTINCT
 from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
 from transformer_reference.substitution import Function, Reference
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.candidate import EVALUATION, TRAINING
-from transformer_conformance.component import Regime
-from transformer_conformance.draw import DISTINCT
 from transformer_conformance.faults.fault import Evidence, Fault, each, seen_in
+from transformer_conformance.harness.candidate import EVALUATION, TRAINING
+from transformer_conformance.harness.draw import DISTINCT, Regime
 from transformer_reference.substitution import Function, Reference
 from transformer_spec import PAD
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from transformer_conformance.dtypes import Array, DType
+from transformer_conformance.records.dtypes import Array, DType
 
 Pullback = Callable[[Any], tuple[Mapping[str, Any], Mapping[str, Any]]]
 """To the gradients of the inputs and of the parameters; None for one that is not reached."""

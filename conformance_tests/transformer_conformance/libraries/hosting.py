@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from transformer_conformance.findings import Unverifiable
+from transformer_conformance.records.exceptions import Unverifiable
 
 Arrays = dict[str, Any]
 _Apply = Callable[[Arrays, tuple[Any, ...], dict[str, Any]], Any]

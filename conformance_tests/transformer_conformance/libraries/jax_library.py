@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 
-from transformer_conformance.dtypes import Array, DType
-from transformer_conformance.findings import Unverifiable
 from transformer_conformance.libraries.base import Pullback
 from transformer_conformance.libraries.hosting import Hosted, hosted
 from transformer_conformance.libraries.numpy_library import NumPyLibrary, Slot, walk
+from transformer_conformance.records.dtypes import Array, DType
+from transformer_conformance.records.exceptions import Unverifiable
 from transformer_spec import InputError
 
 os.environ.setdefault("KERAS_BACKEND", "jax")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.libraries.base import Pullback
+from transformer_conformance.records.dtypes import Array, DType
 from transformer_spec import InputError
 
 Slot = tuple[str, Any, Any]

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from transformer_conformance.dtypes import Array, DType
-from transformer_conformance.findings import Unverifiable
 from transformer_conformance.libraries.base import Pullback
+from transformer_conformance.records.dtypes import Array, DType
+from transformer_conformance.records.exceptions import Unverifiable
 from transformer_spec.errors import require_device
 
 

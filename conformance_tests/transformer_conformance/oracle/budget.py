@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from transformer_conformance.dtypes import Array
 from transformer_conformance.oracle.noise import Arithmetic
+from transformer_conformance.records.dtypes import Array
 
 Arrays = Mapping[str, Array]
 

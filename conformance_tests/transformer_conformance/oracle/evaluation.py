@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.cases import Case
-from transformer_conformance.dtypes import Array, DType
 from transformer_conformance.oracle.budget import GRADIENT_UNITS, OUTPUT_UNITS, Arrays, Budget
 from transformer_conformance.oracle.noise import Arithmetic
 from transformer_conformance.oracle.tape import PRIMITIVES, Tape, Taped
 from transformer_conformance.oracle.wrapper import plain
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import Array, DType
 from transformer_reference.substitution import Reference, Replacement
 from transformer_reference.variants import reference_for
 from transformer_spec.variants import Choices

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.dtypes import FLOAT32, Array, DType
 from transformer_conformance.oracle.wrapper import STEPS, Wrapper
+from transformer_conformance.records.dtypes import FLOAT32, Array, DType
 from transformer_reference.substitution import Function, Reference, Replacement
 from transformer_reference.training import BETA_2
 

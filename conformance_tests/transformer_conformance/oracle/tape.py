@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.dtypes import Array
 from transformer_conformance.oracle.wrapper import STEPS, Wrapper
+from transformer_conformance.records.dtypes import Array
 from transformer_reference.substitution import Function, Reference, Replacement
 
 Backward = Callable[[Any], Sequence[Any]]

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import COMPONENTS
-from transformer_conformance.diagnose import Diagnosis
-from transformer_conformance.dtypes import Array, DType
+from transformer_conformance.diagnosis.fault_search import Diagnosis
 from transformer_conformance.faults import FAULTS
+from transformer_conformance.harness.parameter_shapes import variants_of
+from transformer_conformance.harness.target_code import quiet
 from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
-from transformer_conformance.parameter_shapes import variants_of
 from transformer_conformance.porting.explaining import account_for
 from transformer_conformance.porting.stages import Stage, stages
-from transformer_conformance.pulse import quiet
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import Array, DType
 from transformer_reference.substitution import Reference
 from transformer_spec import PAD, Config, InputError
 from transformer_spec.parameters import parameters

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from transformer_conformance.cases import Case
-from transformer_conformance.component import Component
-from transformer_conformance.diagnose import Diagnosis, search_faults
-from transformer_conformance.dtypes import FLOAT32, Array, DType
-from transformer_conformance.identify import explain_by_variants
+from transformer_conformance.diagnosis.fault_search import Diagnosis, search_faults
+from transformer_conformance.diagnosis.probes import Explanation, Probes
+from transformer_conformance.diagnosis.variant_search import explain_by_variants
+from transformer_conformance.harness.component import Component
 from transformer_conformance.oracle.budget import OUTPUT_UNITS
 from transformer_conformance.oracle.evaluation import Formula
-from transformer_conformance.probes import Explanation, Probes
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import FLOAT32, Array, DType
 from transformer_spec.variants import VARIANTS, Choices
 
 

@@ -6,7 +6,7 @@ import ml_dtypes  # noqa: F401  # It teaches NumPy the name bfloat16.
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from transformer_conformance.dtypes import Array
+from transformer_conformance.records.dtypes import Array
 from transformer_spec import InputError
 
 

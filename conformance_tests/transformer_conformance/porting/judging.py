@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.cases import Case
-from transformer_conformance.cause import Cause
 from transformer_conformance.checks import COMPONENTS
-from transformer_conformance.dtypes import DTYPES, Array, DType
-from transformer_conformance.exhibits import grid_of, inputs_of
+from transformer_conformance.harness.target_code import quiet
 from transformer_conformance.oracle.budget import describe_element
 from transformer_conformance.porting.explaining import account_for
 from transformer_conformance.porting.files import read_arrays
 from transformer_conformance.porting.vectors import FORMAT_VERSION, MANIFEST
-from transformer_conformance.pulse import quiet
-from transformer_conformance.report import CheckResult, ComponentReport, Finding, Report
-from transformer_conformance.settings import Settings, require_known
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import DTYPES, Array, DType
+from transformer_conformance.records.settings import Settings, require_known
+from transformer_conformance.reporting.cause import Cause
+from transformer_conformance.reporting.failing_case import grid_of, inputs_of
+from transformer_conformance.reporting.report import Report
+from transformer_conformance.reporting.results import CheckResult, ComponentReport, Finding
 from transformer_spec import Config, InputError
 from transformer_spec.variants import VARIANTS, Choices
 

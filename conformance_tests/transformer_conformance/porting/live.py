@@ -11,14 +11,14 @@ import numpy as np
 from transformer_conformance.binding import hints
 from transformer_conformance.binding.call import returned_arrays
 from transformer_conformance.binding.grouping import Mismatch
-from transformer_conformance.dtypes import DTYPES, FLOAT32, Array
-from transformer_conformance.findings import Violation
+from transformer_conformance.harness.target_code import quiet, target_code
 from transformer_conformance.libraries import load_library
 from transformer_conformance.porting.divergence import IDS, Divergence, compare
 from transformer_conformance.porting.stages import stages
-from transformer_conformance.pulse import quiet, target_code
-from transformer_conformance.runner import Run
-from transformer_conformance.settings import Settings
+from transformer_conformance.records.dtypes import DTYPES, FLOAT32, Array
+from transformer_conformance.records.exceptions import Violation
+from transformer_conformance.records.settings import Settings
+from transformer_conformance.running.runner import Run
 from transformer_spec import END, Block, InputError
 from transformer_spec.variants import VARIANTS, Choices, parse_choices
 

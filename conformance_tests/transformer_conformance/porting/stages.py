@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from transformer_conformance.cases import Case
-from transformer_conformance.dtypes import Array
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import Array
 from transformer_reference.substitution import Reference
 from transformer_reference.weights import scope
 

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save
 
-from transformer_conformance.candidate import Candidate
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import COMPONENTS
-from transformer_conformance.draw import Draw
-from transformer_conformance.dtypes import Array, DType
-from transformer_conformance.entry import Entry
-from transformer_conformance.findings import Uninformative
-from transformer_conformance.interface import with_signature
+from transformer_conformance.harness.candidate import Candidate
+from transformer_conformance.harness.draw import Draw
+from transformer_conformance.harness.interface import with_signature
+from transformer_conformance.harness.target_code import quiet
+from transformer_conformance.harness.trial import Trial
 from transformer_conformance.libraries.numpy_library import NumPyLibrary
 from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
-from transformer_conformance.pulse import quiet
-from transformer_conformance.trial import Trial
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import Array, DType
+from transformer_conformance.records.exceptions import Uninformative
+from transformer_conformance.records.target_component import TargetComponent
 from transformer_spec import SPEC_VERSION, Block, Config, InputError, parameter_shapes
 from transformer_spec.protocols import PROTOCOLS
 
@@ -70,7 +70,7 @@ def _stand_in(name: str) -> Candidate:
         return Block({n: np.zeros(s) for n, s in parameter_shapes(config, name).items()}, call)
 
     make = call if COMPONENTS[name].fields is None else build
-    entry = Entry(component=name, target=name, library="numpy", make=make)
+    entry = TargetComponent(component=name, target=name, library="numpy", make=make)
     return Candidate(COMPONENTS[name], entry, NumPyLibrary(None))
 
 

@@ -27,14 +27,14 @@ from transformer_conformance.binding.recurrent.attention_weights import (
     arrangements,
 )
 from transformer_conformance.binding.recurrent.fitting import BATCH, LENGTH, SIZE, WIDTH, Misfit
-from transformer_conformance.cases import Case
 from transformer_conformance.checks.alignment import read_attention
 from transformer_conformance.discovery.kinds import NAMED_ALIGNING, words
-from transformer_conformance.dtypes import Array
-from transformer_conformance.findings import Raised, Unverifiable
-from transformer_conformance.interface import with_signature
-from transformer_conformance.parameter_shapes import shape_fault
-from transformer_conformance.pulse import target_code
+from transformer_conformance.harness.interface import with_signature
+from transformer_conformance.harness.parameter_shapes import shape_fault
+from transformer_conformance.harness.target_code import target_code
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import Array
+from transformer_conformance.records.exceptions import Raised, Unverifiable
 from transformer_spec import Block, Config
 
 _SPELLINGS = {

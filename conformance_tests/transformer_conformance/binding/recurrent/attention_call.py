@@ -11,8 +11,8 @@ from transformer_conformance.binding import hints
 from transformer_conformance.binding.call import returned_arrays
 from transformer_conformance.binding.mask_forms import LENGTHS, MaskForm
 from transformer_conformance.binding.recipe import Built, Subject, Value, describe
-from transformer_conformance.dtypes import DTYPES, Array
-from transformer_conformance.findings import Unverifiable
+from transformer_conformance.records.dtypes import DTYPES, Array
+from transformer_conformance.records.exceptions import Unverifiable
 
 QUERY = r"(?!.*\b(enc|src|source)).*\b(q|quer\w+|hidden|dec\w*|state|tgt|target|h ?t|output)\b.*"
 _MEMORY = r".*\b(keys?|values?|memory|enc\w*|context)\b.*"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from transformer_conformance.dtypes import Array
+from transformer_conformance.records.dtypes import Array
 
 _MOST = 6
 _MATRICES: dict[str, tuple[str, Callable[[Array, int], dict[str, Array]]]] = {

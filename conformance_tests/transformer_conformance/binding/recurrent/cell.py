@@ -13,11 +13,11 @@ from transformer_conformance.binding.call import returned_arrays
 from transformer_conformance.binding.recipe import Built, Subject
 from transformer_conformance.binding.recurrent import fitting
 from transformer_conformance.binding.recurrent.fitting import BATCH, SIZE, WIDTH
-from transformer_conformance.cases import Case
 from transformer_conformance.discovery.kinds import words
-from transformer_conformance.dtypes import Array
-from transformer_conformance.findings import Unverifiable
-from transformer_conformance.interface import with_signature
+from transformer_conformance.harness.interface import with_signature
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import Array
+from transformer_conformance.records.exceptions import Unverifiable
 from transformer_spec import Block, Config
 
 _GATES = {"lstm": "ifgo", "gru": "rzn"}

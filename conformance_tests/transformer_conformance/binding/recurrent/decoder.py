@@ -16,8 +16,8 @@ from transformer_conformance.binding.recurrent import fitting
 from transformer_conformance.binding.recurrent.attention_call import member
 from transformer_conformance.binding.recurrent.encoder import build_with_embedding
 from transformer_conformance.binding.recurrent.fitting import BATCH, LENGTH, SIZE, WIDTH
-from transformer_conformance.dtypes import Array
-from transformer_conformance.findings import Raised, Unverifiable, Violation
+from transformer_conformance.records.dtypes import Array
+from transformer_conformance.records.exceptions import Raised, Unverifiable, Violation
 
 _WANTED = {"bahdanau": "previous", "luong": "current"}
 _MEMORY = r".*\b(enc\w*|memory|annotations|keys|values)\b.*"

@@ -16,11 +16,11 @@ from transformer_conformance.binding.mask_forms import MaskForm
 from transformer_conformance.binding.recipe import Built, Recipe, Subject, Value, describe, recipes
 from transformer_conformance.binding.recurrent import fitting
 from transformer_conformance.binding.recurrent.fitting import BATCH, LENGTH, REAL, SIZE, WIDTH
-from transformer_conformance.cases import Case
 from transformer_conformance.discovery.kinds import says
-from transformer_conformance.dtypes import DTYPES, Array
-from transformer_conformance.findings import Raised, Unverifiable
-from transformer_conformance.interface import with_signature
+from transformer_conformance.harness.interface import with_signature
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import DTYPES, Array
+from transformer_conformance.records.exceptions import Raised, Unverifiable
 from transformer_spec import PAD, Block, Config
 
 _LIBRARY_NAME = r"(.*)(weight|bias)_(ih|hh)_l(\d+)(_reverse)?"

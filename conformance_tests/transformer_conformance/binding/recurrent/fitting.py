@@ -16,14 +16,14 @@ import numpy as np
 from transformer_conformance.binding.attempts import Binding, Failures
 from transformer_conformance.binding.entries import entry_for, refusals
 from transformer_conformance.binding.recipe import Built, Recipe
-from transformer_conformance.cases import Case
 from transformer_conformance.checks import COMPONENTS
-from transformer_conformance.dtypes import DTYPES, Array
 from transformer_conformance.faults import FAULTS
-from transformer_conformance.findings import Raised
-from transformer_conformance.interface import CONFIG_FIELDS, with_signature
+from transformer_conformance.harness.interface import CONFIG_FIELDS, with_signature
+from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.oracle.evaluation import Oracle
-from transformer_conformance.pulse import target_code
+from transformer_conformance.records.cases import Case
+from transformer_conformance.records.dtypes import DTYPES, Array
+from transformer_conformance.records.exceptions import Raised
 from transformer_spec import Block, Config
 from transformer_spec.variants import VARIANTS
 

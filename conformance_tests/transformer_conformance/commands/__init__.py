@@ -1,0 +1,1 @@
+"""The subcommands of `tspec`. Each imports what is slow only when it is run."""

@@ -1,0 +1,1 @@
+"""Naming the variants that an implementation takes, and the faults behind a wrong result."""

@@ -1,0 +1,1 @@
+"""What a check is written with: draws, cases, the implementation under test and the search."""

@@ -1,0 +1,1 @@
+"""Plain data and exceptions that every other layer shares."""

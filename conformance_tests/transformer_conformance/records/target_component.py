@@ -1,0 +1,39 @@
+"""One component of a target, ready to be examined, whether an adapter gave it or binding did."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformer_spec import Block
+from transformer_spec.variants import Choices
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetComponent:
+    component: str
+    target: str
+    """Its name in a report."""
+    library: str
+    make: Callable[..., Any] | Exception
+    """What an adapter's function is, or the `Unverifiable` or `Violation` that binding met."""
+    dtypes: tuple[str, ...] = ()
+    """Those that it claims."""
+
+    name: str = ""
+    """The class or function that was bound. An adapter's component has none."""
+    conventions: Mapping[str, str] = field(default_factory=dict)
+    """What binding inferred."""
+    settled: Choices = field(default_factory=dict)
+    """The variants that its name or its way of being called settles."""
+    heads: int = 1
+    """How many it has, if it is not told."""
+    unmatched: str = ""
+    """Why its weights do not have the spec's names, so that only the laws can run."""
+    flaw: str = ""
+    """How its parameters break GEN-7 in a way that their shapes do not show."""
+    tentative: str = ""
+    """Why a wrong output that no catalogued fault explains may be the binding's own mistake."""
+    doubt: str = ""
+    """What binding left open. It can still fail, but it cannot conform."""
+    adopt: Callable[[Any, int], tuple[Block[Any], Mapping[str, str]]] | None = None
+    """For a model: takes a live instance and its heads, and also gives where its norms are."""
