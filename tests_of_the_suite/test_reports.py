@@ -1,5 +1,6 @@
 """Known failures, JUnit XML and the web page."""
 
+import json
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,6 +12,13 @@ import zoo
 from transformer_conformance import verify
 from transformer_conformance.reporting.html_page import to_html
 from transformer_conformance.reporting.junit import to_junit
+from transformer_conformance.reporting.report import Report
+from transformer_conformance.reporting.results import (
+    CheckResult,
+    ComponentReport,
+    Finding,
+    Unjudged,
+)
 from transformer_spec import InputError
 
 pytest_plugins = "pytester"
@@ -88,3 +96,46 @@ def test_the_page_in_a_browser(hostile_report, tmp_path):
         assert page.locator("td[style*=hsl]").first.is_visible()
         page.get_by_text("The smallest failing input").last.click()
         assert "query = array" in page.inner_text("body")
+
+
+def made_up(verdict=None, unjudged=()):
+    finding = verdict and Finding(
+        requirement="ATT-1",
+        verdict=verdict,
+        message="the scale is 0.3",
+        dtype="float32",
+        location="layers.1.mixer, model.py:41",
+        accept="--expect scale=0.3",
+    )
+    status = "broken" if finding else "passed"
+    check = CheckResult(requirement="ATT-1", dtype="float32", status=status, finding=finding)
+    part = ComponentReport(
+        component="attention", target="m", measured=("2 layers",), checks=(check,)
+    )
+    settings = {"device": "cpu", "profile": "quick", "seed": 0, "strict": False}
+    return Report(target="m", components=(part,), absent=(), unjudged=unjudged, **settings)
+
+
+def every_format(report):
+    return str(report), json.dumps(report.to_json()), to_junit(report), to_html(report)
+
+
+def test_a_difference_exits_1_and_says_where_it_is_and_how_to_accept_it():
+    report = made_up("differs", (Unjudged(name="A", kind="module", reason="idle", blocks=True),))
+    assert (report.verdict, report.exit_code) == ("differs", 1)
+    assert ElementTree.fromstring(to_junit(report)).get("failures") == "1"
+    for text in every_format(report):
+        assert all(part in text for part in ("2 layers", "model.py:41", "--expect scale=0.3"))
+
+
+@pytest.mark.parametrize(
+    ("blocks", "verdict", "status"), [(0, "conforms", 0), (1, "unverified", 2)]
+)
+def test_what_no_check_reached_is_in_every_format(blocks, verdict, status):
+    item = Unjudged(name="m.py:Mixer", kind="module", reason="never run", blocks=bool(blocks))
+    report = made_up(unjudged=(item,))
+    assert (report.verdict, report.exit_code) == (verdict, status)
+    assert all("m.py:Mixer" in text and "never run" in text for text in every_format(report))
+    root = ElementTree.fromstring(to_junit(report))
+    # These are all the attributes that Jenkins's junit-10.xsd allows on the root, but for the time.
+    assert root.attrib == {"name": "tspec", "tests": "2", "failures": "0", "errors": str(blocks)}

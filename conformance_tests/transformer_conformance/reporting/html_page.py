@@ -19,7 +19,7 @@ h3 { font-size: 1rem; margin-bottom: .3rem; }
 .verdict { color: #fff; text-align: center; }
 .conforms { background: #15803d; } .variant { background: #0e7490; }
 .fragile { background: #a16207; } .unverified { background: #7e22ce; }
-.fails { background: #b91c1c; }
+.differs { background: #c2410c; } .fails { background: #b91c1c; }
 table { border-collapse: collapse; }
 td { width: 12px; height: 12px; padding: 0; border: 1px solid #fff; }
 figure { margin: 0; overflow-x: auto; } figcaption { color: #57534e; font-size: 13px; }
@@ -46,8 +46,8 @@ def to_html(report: Report) -> str:
 
 
 def _component(body: Element, component: ComponentReport) -> None:
-    troubled = component.verdict not in ("conforms", "variant")
-    section = SubElement(body, "details", {"open": ""} if troubled else {})
+    shown = component.measured or component.verdict not in ("conforms", "variant")
+    section = SubElement(body, "details", {"open": ""} if shown else {})
     _labelled(SubElement(section, "summary"), component.verdict, component.label)
     broken = {finding.requirement for finding in component.findings}
     passed = (

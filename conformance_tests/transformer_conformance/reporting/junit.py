@@ -19,6 +19,13 @@ def to_junit(report: Report) -> str:
             _case(suite, "verified", "error", component.reason)
         if report.strict and component.unexpected and not component.reason:
             _case(suite, "variants", "failure", f"undeclared: {', '.join(component.unexpected)}")
+        if component.measured:
+            SubElement(suite, "system-out").text = "\n".join(map(printable, component.measured))
+    if report.unjudged:
+        suite = SubElement(root, "testsuite", name="unjudged")
+        for item in report.unjudged:
+            outcome = "error" if item.blocks else "skipped"
+            _case(suite, f"{item.kind} {item.name}", outcome, item.reason)
     if report.stale or not report.components:
         suite = SubElement(root, "testsuite", name="run")
         for key in report.stale:
@@ -28,7 +35,8 @@ def to_junit(report: Report) -> str:
     for element in (*root, root):
         for count, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
             element.set(count, str(len(element.findall(f".//{tag}"))))
-        element.set("skipped", str(len(element.findall(".//skipped"))))
+    for suite in root:  # Jenkins's schema allows this count on a suite, and not on the root.
+        suite.set("skipped", str(len(suite.findall(".//skipped"))))
     ElementTree.indent(root)
     return ElementTree.tostring(root, "unicode") + "\n"
 
@@ -41,7 +49,7 @@ def _outcome(report: Report, component: ComponentReport, check: CheckResult) -> 
     text = "\n".join(map(printable, describe([finding])))
     if reason := report.excuse(component, check):
         return "skipped", f"known failure: {reason}", text
-    counts = finding.verdict == "fails" or report.strict
+    counts = finding.counts(report.strict)
     return "failure" if counts else "skipped", f"{finding.verdict}: {finding.message}", text
 
 

@@ -1,8 +1,8 @@
 """The report of a whole run, and its summary as text."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rich.text import Text
@@ -11,6 +11,7 @@ from transformer_conformance.reporting.results import (
     VERDICTS,
     CheckResult,
     ComponentReport,
+    Unjudged,
     covers,
     is_stale,
     worst,
@@ -31,6 +32,8 @@ class Report:
     absent: tuple[str, ...]
     skipped: Mapping[str, str] = field(default_factory=dict)
     """The definitions that were not examined, each with the reason."""
+    unjudged: tuple[Unjudged, ...] = ()
+    """Each definition, parameter or argument that no check reached."""
     reason: str = ""
     """Why nothing was checked, if nothing was."""
     known: Mapping[str, str] = field(default_factory=dict)
@@ -40,7 +43,13 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        return worst(component.verdict for component in self.components)
+        blocked = ["unverified" for item in self.unjudged if item.blocks]
+        return worst([*(component.verdict for component in self.components), *blocked])
+
+    @property
+    def measured(self) -> tuple[str, ...]:
+        """The lines of `ComponentReport.measured`, of all components."""
+        return tuple(line for component in self.components for line in component.measured)
 
     def excuse(self, component: ComponentReport, check: CheckResult) -> str:
         identity = component.test_id(check)
@@ -56,14 +65,16 @@ class Report:
     def exit_code(self) -> int:
         for component in self.components:
             for check in component.checks:
-                counts = check.finding and (self.strict or check.finding.verdict == "fails")
+                counts = check.finding and check.finding.counts(self.strict)
                 if counts and not self.excuse(component, check):
                     return 1
         if self.stale or (
             self.strict and any(c.unexpected and not c.reason for c in self.components)
         ):
             return 1
-        return 2 if not self.components or any(c.reason for c in self.components) else 0
+        if any(c.reason for c in self.components) or any(item.blocks for item in self.unjudged):
+            return 2
+        return 0 if self.components else 2
 
     def to_json(self) -> dict[str, Any]:
         run = ("verdict", "reason", "target", "device", "profile", "seed", "strict")
@@ -73,6 +84,7 @@ class Report:
             "components": [component.to_json() for component in self.components],
             "absent": list(self.absent),
             "skipped": dict(self.skipped),
+            "unjudged": [asdict(item) for item in self.unjudged],
             "known": dict(self.known),
             "stale": self.stale,
         }
@@ -109,5 +121,15 @@ def render_summary(report: Report) -> Text:
     for name, reason in report.skipped.items():
         alike[reason].append(name.rpartition(":")[2])
     lines += [f"skipped, {reason}: {', '.join(names)}" for reason, names in alike.items()]
+    lines += _unjudged_lines(report.unjudged)
     head = Text.assemble(f"\n{printable(report.target)}: ", styled_verdict(report.verdict, 0))
     return Text("\n").join([head, *(Text(printable(f"  {line}")) for line in lines)])
+
+
+def _unjudged_lines(unjudged: Iterable[Unjudged]) -> Iterator[str]:
+    """One line for each reason, those that make the run unverified first."""
+    alike = defaultdict(list)
+    for item in sorted(unjudged, key=lambda item: not item.blocks):
+        alike[item.blocks, item.reason].append(item.name)
+    for (blocks, reason), names in alike.items():
+        yield f"{'UNJUDGED' if blocks else 'unjudged'}: {', '.join(names)}: {reason}"

@@ -7,7 +7,7 @@ from typing import Any
 from transformer_conformance.reporting.cause import Cause
 from transformer_spec.variants import Choice
 
-VERDICTS = ("conforms", "variant", "fragile", "unverified", "fails")
+VERDICTS = ("conforms", "variant", "fragile", "unverified", "differs", "fails")
 """From best to worst."""
 
 
@@ -30,19 +30,27 @@ def covers(key: str, identity: str) -> bool:
 class Finding:
     requirement: str
     verdict: str
-    """fails or fragile."""
+    """fails, differs or fragile."""
     message: str
     dtype: str | None
     smallest: str = ""
     replay: str = ""
     note: str = ""
-    """Why it is only fragile."""
+    """Why it is only fragile, or only differs."""
+    location: str = ""
+    """The module's path and the source line, such as `layers.3.attention, model.py:41`."""
+    accept: str = ""
+    """The line that accepts it where it is meant, such as `--expect name=value`."""
     excused: bool = False
     """Whether the input lay outside the ordinary range."""
     cause: Cause | None = None
     inputs: str = field(default="", repr=False)
     """The smallest case's arrays, and the `errors` of a larger one, for a page."""
     errors: tuple[tuple[float, ...], ...] = field(default=(), repr=False)
+
+    def counts(self, strict: bool) -> bool:
+        """Whether it makes the exit status 1, unless it is a known failure."""
+        return strict or self.verdict != "fragile"
 
     def to_json(self) -> dict[str, Any]:
         own = {
@@ -66,6 +74,22 @@ class CheckResult:
     finding: Finding | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Unjudged:
+    """Something in the target that no check reached."""
+
+    name: str
+    kind: str
+    """module, class, function, argument, parameter, cell, file, or what the user named: component,
+    pin or keyword."""
+    reason: str
+    blocks: bool = False
+    """Whether it makes the run unverified, as a module with parameters does."""
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}: {self.reason}"
+
+
 def is_stale(key: str, results: Iterable[tuple[str, CheckResult]], partial: bool) -> bool:
     statuses = {result.status for identity, result in results if covers(key, identity)}
     return "broken" not in statuses and ("passed" in statuses or not partial)
@@ -79,6 +103,9 @@ class ComponentReport:
     """The class or function that was bound. An adapter's component has none."""
     doubt: str = ""
     """What binding left open."""
+    measured: tuple[str, ...] = ()
+    """Lines of text on what was measured, such as a model's architecture. Every format prints them
+    right under the component's heading, so the first component's lines open the report."""
     conventions: Mapping[str, Any] = field(default_factory=dict)
     """How it was called."""
     variants: Mapping[str, Choice] = field(default_factory=dict)
@@ -117,6 +144,7 @@ class ComponentReport:
             "target": self.target,
             "verdict": self.verdict,
             "reason": self.reason,
+            "measured": list(self.measured),
             "conventions": dict(self.conventions),
             "variants": dict(self.variants),
             "findings": [finding.to_json() for finding in self.findings],

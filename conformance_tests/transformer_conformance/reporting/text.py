@@ -9,7 +9,8 @@ from transformer_conformance.faults import FAULTS
 from transformer_conformance.reporting.results import VERDICTS, ComponentReport, Finding
 from transformer_spec.requirements import requirements
 
-_STYLES = dict(zip(VERDICTS, ("green", "cyan", "yellow", "magenta", "bold red"), strict=True))
+_COLOURS = ("green", "cyan", "yellow", "magenta", "red", "bold red")
+_STYLES = dict(zip(VERDICTS, _COLOURS, strict=True))
 
 
 def render_component(report: ComponentReport) -> Text:
@@ -27,6 +28,7 @@ def styled_verdict(verdict: str, width: int) -> tuple[str, str]:
 
 
 def details(report: ComponentReport) -> Iterator[str]:
+    yield from report.measured
     if report.name:
         for label, key in (("built as", "built"), ("called as", "called"), ("weights", "weights")):
             if text := report.conventions.get(key):
@@ -50,7 +52,7 @@ def details(report: ComponentReport) -> Iterator[str]:
         yield from describe(findings)
     for cause, findings in inherited.items():
         names = ", ".join(dict.fromkeys(finding.requirement for finding in findings))
-        faults = f" [{', '.join(cause.faults)}]" * bool(cause.faults)
+        faults = f" [{', '.join(cause.faults)}]" if cause.faults else ""
         yield f"through    {', '.join(cause.through)}{faults}: {findings[0].verdict} {names}"
     skipped = defaultdict(list)
     for check in report.checks:
@@ -65,13 +67,14 @@ def details(report: ComponentReport) -> Iterator[str]:
         yield f"not run    {'; '.join(parts)}"
 
 
-def _lesser(finding: Finding) -> tuple[bool, bool, bool]:
+def _lesser(finding: Finding) -> tuple[int, bool, bool]:
     """A component's own formula says more than the laws that follow from it."""
     level, general = (
         requirements()[finding.requirement].level,
         finding.requirement[:3] in ("GEN", "MSK"),
     )
-    return finding.verdict != "fails", level != "MUST", general and finding.requirement != "GEN-7"
+    severity = VERDICTS.index(finding.verdict)
+    return -severity, level != "MUST", general and finding.requirement != "GEN-7"
 
 
 def describe(findings: list[Finding]) -> Iterator[str]:
@@ -79,13 +82,14 @@ def describe(findings: list[Finding]) -> Iterator[str]:
     first = findings[0]
     yield f"{first.requirement:<10} {first.message}"
     others = [f.requirement for f in findings if f.requirement != first.requirement]
-    rows = [("fragile", first.note)]
+    places = dict.fromkeys(finding.location for finding in findings if finding.location)
+    rows = [(first.verdict, first.note), *(("at", place) for place in places)]
     cause = next((finding.cause for finding in findings if finding.cause), None)
     for fault in (FAULTS[n] for n in cause.faults if n not in cause.told) if cause else ():
         rows += [("cause", f"{fault.cause} [{fault.id}]"), ("remedy", fault.remedy)]
     rows += [("beside", f"its parts' {', '.join(cause.told)}")] if cause and cause.told else []
     rows += [("also in", ", ".join(dict.fromkeys(others)))]
-    rows += [("smallest", first.smallest), ("replay", first.replay)]
+    rows += [("smallest", first.smallest), ("replay", first.replay), ("accept", first.accept)]
     yield from (f"{'':<10} {label:<9}{text}" for label, text in rows if text)
 
 

@@ -44,7 +44,7 @@ def conformance_tests(target: object = None, **settings: Any) -> Callable[..., N
             for key, reason in run.settings.known.items():
                 if covers(key, identity):
                     pytest.xfail(reason)
-            if result.finding.verdict == "fragile" and not run.settings.strict:
+            if not result.finding.counts(run.settings.strict):
                 pytest.xfail(text)
             pytest.fail(text, pytrace=False)
         if result.status == "unverified":

@@ -12,7 +12,7 @@ from transformer_conformance.libraries import load_library
 from transformer_conformance.records.settings import Settings
 from transformer_conformance.records.target_component import TargetComponent
 from transformer_conformance.reporting.report import Report
-from transformer_conformance.reporting.results import ComponentReport
+from transformer_conformance.reporting.results import ComponentReport, Unjudged
 from transformer_conformance.running.examination import Examination
 from transformer_conformance.running.targets import load_target
 from transformer_spec import Adapter
@@ -22,6 +22,7 @@ class Run:
     def __init__(self, target: object, settings: Settings) -> None:
         self.target, self.settings = load_target(target), settings
         self.skipped = dict(self.target.unreadable)
+        self.unjudged: list[Unjudged] = []
         self._wanted = [name for name in COMPONENTS if name in (settings.components or COMPONENTS)]
         self._binder = Binder(self.target.context, settings)
         self._bound: dict[Definition, Examination | None] = {}
@@ -66,6 +67,7 @@ class Run:
             components=tuple(components),
             absent=tuple(name for name in self._wanted if name not in self._has),
             skipped=self.skipped,
+            unjudged=tuple(self.unjudged),
             reason=self.why_empty,
             known=self.settings.known,
             partial=self.settings.is_partial,
