@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from transformer_conformance.binding.arrangement import Arrangement
 from transformer_conformance.binding.attempts import Binding, NoComponent
 from transformer_conformance.binding.attending import bind_attending
 from transformer_conformance.binding.hints import Fixed
@@ -14,7 +15,6 @@ from transformer_conformance.binding.others import bind_adam, bind_average, bind
 from transformer_conformance.binding.pins import SKIP, Pin, read_pin
 from transformer_conformance.binding.pointwise import WITHIN_A_MODEL, bind_pointwise
 from transformer_conformance.binding.positions import bind_causal_mask, bind_positions
-from transformer_conformance.binding.projections import Arrangement
 from transformer_conformance.binding.recipe import Recipe, Subject
 from transformer_conformance.binding.recurrent.attention import bind_alignment
 from transformer_conformance.binding.recurrent.cell import bind_cell

@@ -6,31 +6,16 @@ changes nothing. They hold only under the right arrangement, and under most faul
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from transformer_conformance.binding import hints
+from transformer_conformance.binding.arrangement import ORDERS, Arrangement
 from transformer_conformance.binding.bench import LENGTH, Bench
 from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.grouping import Group, Matrix
 from transformer_conformance.records.dtypes import Array
-
-_ORDERS = [" ".join(order) for order in itertools.permutations(("role", "head", "feature"))]
-
-
-@dataclass(frozen=True)
-class Arrangement:
-    roles: str = "qkv"
-    """In the order in which the code uses them."""
-    order: str = _ORDERS[0]
-    """Of the columns of all the input matrices side by side, the slowest axis first."""
-    apart: int | None = None
-    """The role, first or last, that has a block of its own, where only the other two are fused."""
-    heads_first: bool = True
-    """In the rows of W^O."""
-    transposed: tuple[bool, bool] = (True, True)
-    """Whether square input and output matrices multiply from the left."""
 
 
 def turned(matrix: Matrix, values: Mapping[str, Array], transposed: bool, reads: bool) -> Array:
@@ -132,7 +117,7 @@ def _for_inputs(
     roles = dict.fromkeys([named or "qkv", *map("".join, itertools.permutations("qkv"))])
     first, second = (hints.projection_role(m.name) for m in (group.matrices * 2)[:2])
     by_head = len(group.matrices) > 4 and first != second
-    orders = sorted(_ORDERS, key=lambda order: by_head and order != "head role feature")
+    orders = sorted(ORDERS, key=lambda order: by_head and order != "head role feature")
     blocks = [*((order, None) for order in orders), *(("head role feature", at) for at in (0, 2))]
     for turn, (order, apart), role in itertools.product(turns, blocks, roles):
         yield Arrangement(role, order, apart, True, (turn, usual[1]))

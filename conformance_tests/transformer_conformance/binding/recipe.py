@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformer_conformance.binding import hints
+from transformer_conformance.binding.arrangement import Arrangement
 from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.pins import Pin
 from transformer_conformance.binding.sizes import ROLES, Options, Sizes
@@ -21,9 +22,6 @@ from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.libraries.base import Library
 from transformer_conformance.records.exceptions import Raised, Unverifiable
 from transformer_spec import Config
-
-if TYPE_CHECKING:
-    from transformer_conformance.binding.projections import Arrangement
 
 PROBE = Config(
     layers=1, d_model=20, d_ff=28, heads=5, d_k=4, d_v=4, vocab_size=23, max_length=37, dropout=0.0

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from transformer_conformance.binding.arrangement import Arrangement
 from transformer_conformance.binding.bench import Bench
 from transformer_conformance.binding.call import Call
 from transformer_conformance.binding.grouping import Group, Mismatch, group
 from transformer_conformance.binding.projections import (
-    Arrangement,
     arrange,
     attention_weights,
     turned,

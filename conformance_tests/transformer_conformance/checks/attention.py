@@ -18,8 +18,8 @@ from transformer_conformance.checks import (
     wrapping,
 )
 from transformer_conformance.checks.masking import MASKED, UNMASKED
-from transformer_conformance.harness.candidate import Candidate
-from transformer_conformance.harness.component import Check, Component, Search, call_block
+from transformer_conformance.harness.candidate import Candidate, call_block
+from transformer_conformance.harness.component import Check, Component, Search
 from transformer_conformance.harness.draw import DISTINCT, Regime
 from transformer_conformance.harness.masks import (
     Masking,

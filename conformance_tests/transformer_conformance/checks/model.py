@@ -16,8 +16,8 @@ from transformer_conformance.checks.layers import (
 )
 from transformer_conformance.checks.training import LOSS_VARIANTS
 from transformer_conformance.checks.wrapping import NORM_PROBES, TINY
-from transformer_conformance.harness.candidate import CACHED, Candidate, Path
-from transformer_conformance.harness.component import Check, Component, Need, Search, call_block
+from transformer_conformance.harness.candidate import CACHED, Candidate, Path, call_block
+from transformer_conformance.harness.component import Check, Component, Need, Search
 from transformer_conformance.harness.draw import DISTINCT, Regime
 from transformer_conformance.harness.masks import draw_padding
 from transformer_conformance.harness.strategies import draw_config, draw_scale, draw_weights

@@ -1,14 +1,13 @@
 """The cause of each of one component's findings, and the part that is to blame for it."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from transformer_conformance.diagnosis.examined import Examined
 from transformer_conformance.diagnosis.experiments import Experiments
 from transformer_conformance.diagnosis.fault_search import Diagnosis, diagnose
 from transformer_conformance.diagnosis.probes import Explanation, probe
@@ -24,9 +23,6 @@ from transformer_conformance.records.exceptions import Raised, Uninformative, Vi
 from transformer_conformance.reporting.cause import Cause
 from transformer_conformance.reporting.results import Finding
 from transformer_spec.variants import Choices
-
-if TYPE_CHECKING:
-    from transformer_conformance.running.examination import Examination
 
 _TRIES, _SMALL = 4, 64
 _FOLLOWS = {"MSK-5": "MSK-4"}
@@ -51,7 +47,7 @@ class _Impersonation(Trial):
 
 
 class Blame:
-    def __init__(self, examination: Examination) -> None:
+    def __init__(self, examination: Examined) -> None:
         self._examination = examination
         self._diagnoses: dict[str, Diagnosis] = {}
 
@@ -87,12 +83,12 @@ class Blame:
                 return Cause((), (part,))
         return None
 
-    def as_part(self) -> Diagnosis:
-        """Its variants and its faults, for a component that is built from it."""
+    def of_formula(self) -> Diagnosis:
+        """The variants and the faults that explain its output in the main dtype."""
         formula = self._examination.formula_result()
         return self._diagnoses.get(formula.requirement, Diagnosis(self._examination.choices))
 
-    def _shown_parts(self) -> dict[str, Examination]:
+    def _shown_parts(self) -> dict[str, Examined]:
         return {name: part for name, part in self._examination.parts().items() if part.shown}
 
     def _findings_of_parts(self) -> Iterator[tuple[str, Finding]]:
@@ -114,7 +110,7 @@ class Blame:
         elif check.is_formula or candidate.unmatched:
             found = None
         else:
-            found = self.as_part()
+            found = self.of_formula()
         if found and found.faults and not raised and self._explains(candidate, check, dtype, found):
             return found.ids
         known = found.explanation() if found else Explanation(examination.choices)
@@ -152,7 +148,7 @@ class Blame:
         # In half precision, several faults could fit the same outputs.
         precise = DTYPES[candidate.library.dtypes[0]]
         make_trial = partial(probe, candidate, examination.choices, precise, {})
-        parts = [part.blame.as_part() for part in examination.parts().values()]
+        parts = [part.diagnosis() for part in examination.parts().values()]
         for _ in range(_TRIES):
             found = diagnose(candidate, check, make_trial, examination.choices, parts)
             if not found:

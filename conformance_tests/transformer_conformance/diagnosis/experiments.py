@@ -1,11 +1,10 @@
 """Experiments on a broken check, for the signs of a fault."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from transformer_conformance.diagnosis.examined import Examined
 from transformer_conformance.diagnosis.probes import Explanation, probe
 from transformer_conformance.faults.fault import Form
 from transformer_conformance.harness.candidate import Candidate
@@ -16,16 +15,13 @@ from transformer_conformance.harness.trial import Trial
 from transformer_conformance.records.dtypes import FLOAT32, judged_as
 from transformer_conformance.records.exceptions import Uninformative, Violation
 
-if TYPE_CHECKING:
-    from transformer_conformance.running.examination import Examination
-
 
 class Experiments:
     """The `Evidence` protocol."""
 
     def __init__(
         self,
-        examination: Examination,
+        examination: Examined,
         candidate: Candidate,
         check: Check,
         dtype: str | None,
@@ -53,7 +49,7 @@ class Experiments:
     def matches(self, regime: Regime, form: Form) -> bool:
         if self.candidate.unmatched:
             return False
-        formula = next(check for check in self.candidate.component.checks if check.is_formula)
+        formula = next(check for check in self._examination.component.checks if check.is_formula)
         explanation = replace(self._known, faults=self._known.faults + form)
         return self._passes(replace(formula, regimes=[regime]), self._dtype, explanation)
 

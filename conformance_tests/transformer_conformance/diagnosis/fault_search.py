@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from transformer_conformance.checks import COMPONENTS
 from transformer_conformance.diagnosis.probes import Explanation, Probes, searchable
 from transformer_conformance.diagnosis.variant_search import free_variants
 from transformer_conformance.faults import FAULTS
@@ -45,7 +46,7 @@ def diagnose(
     parts: Sequence[Diagnosis],
 ) -> Diagnosis | None:
     """The caller has to confirm the result on fresh cases."""
-    component = candidate.component
+    component = COMPONENTS[candidate.component.name]
     free = [name for name in free_variants(candidate, choices) if name in choices]
     searches = [
         s for s in component.searches if not any(need(candidate, choices) for need in s.needs)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from transformer_conformance.checks import COMPONENTS
 from transformer_conformance.diagnosis.probes import (
     CLEARLY_CLOSER,
     Explanation,
@@ -36,7 +37,7 @@ def structural_choices(candidate: Candidate) -> dict[str, Choice]:
 
 def free_variants(candidate: Candidate, choices: Choices) -> list[str]:
     """The variants that only its outputs can settle."""
-    component = candidate.component
+    component = COMPONENTS[candidate.component.name]
     fixed = structural_choices(candidate) | {
         n: choices[n] for n in component.inherits if n in choices
     }
@@ -53,7 +54,7 @@ def identify(
 
     An `expected` value stays unless the outputs refute it.
     """
-    component = candidate.component
+    component = COMPONENTS[candidate.component.name]
     choices = structural_choices(candidate) | dict(inherited)
     if candidate.unmatched:
         return choices

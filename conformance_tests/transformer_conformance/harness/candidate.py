@@ -1,22 +1,23 @@
 """One component of the implementation under test, called with NumPy arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from transformer_conformance.harness.component import Component
 from transformer_conformance.harness.interface import CONFIG_FIELDS, read_fields, read_interface
 from transformer_conformance.harness.parameter_shapes import fitted, shape_fault
 from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.harness.weight_map import WeightMap
 from transformer_conformance.libraries.base import Library
+from transformer_conformance.oracle.evaluation import Formula
 from transformer_conformance.records.cases import ANY_SIZE, Case
 from transformer_conformance.records.dtypes import Array, DType
 from transformer_conformance.records.exceptions import Raised, Unverifiable, Violation
 from transformer_conformance.records.target_component import TargetComponent
 from transformer_spec import Block, Config
+from transformer_spec.variants import Choices
 
 SAMPLE = Config(layers=1, d_model=8, d_ff=32, heads=2, d_k=4, d_v=4, vocab_size=11, max_length=32)
 """A size that every implementation can be built at."""
@@ -43,10 +44,39 @@ OTHER_BACKEND = Path("with the other attention back end", keyword="other_backend
 _FLAGS = ("causal", "need_weights", "cached", "chunked", "other_backend", "grouped")
 
 
+def call_block(block: Block[Any], case: Case, arity: int, keywords: Mapping[str, Any]) -> Any:
+    """The last argument fills any further places: self-attention passes one array three times."""
+    arguments = list(case.arguments.values())
+    arguments += arguments[-1:] * (arity - len(arguments))
+    return block.call(*arguments[:arity], **keywords)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComponentForm:
+    """How a component is built and called, and its formula. `Component` adds the checks."""
+
+    name: str
+    formula: Formula
+    draw: Callable[[Any], Case]
+    sight: Callable[[Any, Case], Mapping[str, Array]] | None = None
+    """This and `draw` take a `Trial`. `Component` gives their full types and meanings."""
+
+    fields: tuple[str, ...] | None = None
+    """For a Block, the fields of Config that its builder must take. None for a plain function."""
+    fewest_arguments: int | None = None
+    invoke: Callable[[Block[Any], Case, int, Mapping[str, Any]], Any] = call_block
+    fit: Callable[["Candidate", Config], Config] | None = None
+    """Reads the fields that a builder does not take from what it built; by default, as sizes."""
+    structure: Callable[["Candidate"], Choices] | None = None
+    """The variants that its signature or its parameters settle, beyond the optional parameters."""
+    keeps_weights: bool = False
+    """It is a trained model, which the suite neither resizes nor overwrites."""
+
+
 class Candidate:
     def __init__(
         self,
-        component: Component,
+        component: ComponentForm,
         entry: TargetComponent,
         library: Library,
         held: Mapping[str, Sequence[int]] = {},

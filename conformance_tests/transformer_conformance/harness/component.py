@@ -1,23 +1,17 @@
 """All that the runner knows about a component and its checks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
+from transformer_conformance.harness.candidate import Candidate, ComponentForm
 from transformer_conformance.harness.draw import Regime
-from transformer_conformance.oracle.evaluation import Formula
+from transformer_conformance.harness.trial import Trial
 from transformer_conformance.records.cases import Case
 from transformer_conformance.records.dtypes import Array
-from transformer_spec import Block, Config
 from transformer_spec.variants import Choices
 
-if TYPE_CHECKING:
-    from transformer_conformance.harness.candidate import Candidate
-    from transformer_conformance.harness.trial import Trial
-
-Need = Callable[["Candidate", Choices], str | None]
+Need = Callable[[Candidate, Choices], str | None]
 """Why a check does not apply to a candidate, or None if it does."""
 
 
@@ -59,43 +53,28 @@ class Search:
     """Whether a combination is legitimate."""
 
 
-def call_block(block: Block[Any], case: Case, arity: int, keywords: Mapping[str, Any]) -> Any:
-    """The last argument fills any further places: self-attention passes one array three times."""
-    arguments = list(case.arguments.values())
-    arguments += arguments[-1:] * (arity - len(arguments))
-    return block.call(*arguments[:arity], **keywords)
-
-
 @dataclass(frozen=True, kw_only=True)
-class Component:
-    name: str
-    draw: Callable[[Trial], Case]
-    formula: Formula
-    checks: Sequence[Check]
+class Component(ComponentForm):
+    """A component of the spec: how it is called, its checks, and how its variants are found."""
 
-    fields: tuple[str, ...] | None = None
-    """For a Block, the fields of Config that its builder must take. None for a plain function."""
-    parts: Sequence[str] = ()
-    """The components that it is built from, at any depth, the innermost first."""
-    fewest_arguments: int | None = None
-    invoke: Callable[[Block[Any], Case, int, Mapping[str, Any]], Any] = call_block
-    dtypes: Sequence[str] | None = None
-    """The only dtypes that make sense; none at all if its arguments are not arrays."""
+    draw: Callable[[Trial], Case]
+    """Its Hypothesis strategy: makes a case from the trial's labelled draws."""
     sight: Callable[[Trial, Case], Mapping[str, Array]] | None = None
     """For each axis of keys, which of them each query may see: (batch, queries, keys)."""
+    checks: Sequence[Check]
 
-    fit: Callable[[Candidate, Config], Config] | None = None
-    """Reads the fields that a builder does not take from what it built; by default, as sizes."""
-    structure: Callable[[Candidate], Choices] | None = None
-    """The variants that its signature or its parameters settle, beyond the optional parameters."""
+    parts: Sequence[str] = ()
+    """The components that it is built from, at any depth, the innermost first."""
+    dtypes: Sequence[str] | None = None
+    """The only dtypes that make sense; none at all if its arguments are not arrays."""
+
     implied: Sequence[str] = ()
-    """Those of them that go without saying, and are not reported."""
-    keeps_weights: bool = False
-    """It is a trained model, which the suite neither resizes nor overwrites."""
+    """Variants that every implementation of this component has, so the report leaves them out."""
     evident: Callable[[Trial], Choices] | None = None
-    """The variants that one output shows, whatever its weights."""
+    """Reads the variants that one output shows, whatever the weights are."""
     searches: Sequence[Search] = ()
     observe: Callable[[Callable[[Regime], Trial]], Choices] | None = None
-    """The variants that show only in its behaviour."""
+    """Reads the variants that show only in its behaviour."""
     inherits: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """Variants taken over from these other components. Only those it searches are its own."""
+    """For a variant, the other components whose value it takes over. The variant is reported
+    for this component only if one of its own `searches` covers it."""

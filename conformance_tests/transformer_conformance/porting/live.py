@@ -102,7 +102,7 @@ def _bound(model: Any, heads: int) -> _Opened:
     if not found or not found.entry.adopt:
         why = found and (found.entry.unmatched or found.entry.flaw or found.entry.make)
         raise InputError(f"cannot bind {name}: {why or run.why_empty}; dump its activations")
-    choices = found.blame.as_part().choices
+    choices = found.diagnosis().choices
     try:
         block, norms = found.entry.adopt(model, heads)
     except (Mismatch, Violation) as error:

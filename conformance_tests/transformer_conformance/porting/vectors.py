@@ -76,7 +76,7 @@ def _stand_in(name: str) -> Candidate:
 
 def _cases(name: str, dtype: DType, seed: int) -> Iterator[tuple[str, Trial, Case]]:
     candidate, rng = _stand_in(name), np.random.default_rng(seed)
-    component = candidate.component
+    component = COMPONENTS[name]
     oracle = Oracle(
         component.formula, component.structure(candidate) if component.structure else {}
     )

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from transformer_conformance.checks import COMPONENTS
 from transformer_conformance.diagnosis.blame import Blame
+from transformer_conformance.diagnosis.fault_search import Diagnosis
 from transformer_conformance.diagnosis.probes import Explanation
 from transformer_conformance.diagnosis.variant_search import identify
 from transformer_conformance.harness.candidate import Candidate
@@ -143,7 +144,7 @@ class Examination:
         """A sibling's variants, behind its faults too, unless those depend on this component."""
         sibling = self.siblings[name]
         circular = self.component.name in sibling.component.parts
-        return sibling.choices if circular else sibling.blame.as_part().choices
+        return sibling.choices if circular else sibling.diagnosis().choices
 
     @cached_property
     def _candidate(self) -> Candidate | Exception:
@@ -231,6 +232,10 @@ class Examination:
     def parts(self) -> dict[str, "Examination"]:
         """The innermost first."""
         return {name: self.siblings[name] for name in self.component.parts if name in self.siblings}
+
+    def diagnosis(self) -> Diagnosis:
+        """Its variants and its faults, for a component that is built from it."""
+        return self.blame.of_formula()
 
     def formula_result(self) -> CheckResult:
         formula = next(check for check in self.component.checks if check.is_formula)
