@@ -65,3 +65,53 @@ def test_noise_cannot_be_lost_silently():
     for escape in (np.asarray, np.cumsum, lambda x: np.einsum("ij->i", x)):
         with pytest.raises(TypeError):
             escape(noisy)
+
+
+def _gated(prefix):
+    return {f"{prefix}.w_g": (6, 3), f"{prefix}.w_u": (6, 3), f"{prefix}.w_d": (3, 6)}
+
+
+LATENT = {"w_dq": (6, 5), "q_norm.gain": (5,), "w_uq": (5, 6), "w_qr": (5, 4), "w_dkv": (6, 3)}
+LATENT |= {"kv_norm.gain": (3,), "w_kr": (6, 2), "w_uk": (3, 6), "w_uv": (3, 8), "w_o": (8, 6)}
+EXPERTS = {"w_r": (6, 3), "w_s": (6, 1), "choice_bias": (3,), **_gated("shared")}
+EXPERTS |= _gated("experts.0") | _gated("experts.1") | _gated("experts.2")
+LATER_PARTS = {
+    "rotate": (
+        {},
+        lambda ref, w, x: ref.rotate(x, np.arange(4), ref.yarn_frequencies(4, 9, 2, 30)),
+    ),
+    "sinks": ({"s": (2,)}, lambda ref, w, x: ref.kernel_attention(x, x, x, sinks=w["s"], window=2)),
+    "across heads": ({"gain": (12,)}, lambda ref, w, x: ref.norm_across_heads(w, x)),
+    "gates": ({}, lambda ref, w, x: ref.gate_output(ref.clamped_swiglu(5 * x, 6 * x), x[..., :1])),
+    "bias": ({"t": (8, 2)}, lambda ref, w, x: ref.relative_bias(w["t"], ref.distances(3, 9))),
+    "block": ({}, lambda ref, w, x: ref.parallel_block(x, ref.squared_relu, ref.quick_gelu)),
+    "latent": (LATENT, lambda ref, w, x: ref.latent_attention(w, x, heads=2)),
+    "absorbed": (LATENT, lambda ref, w, x: ref.absorbed_latent_attention(w, x, heads=2)),
+    "experts": (EXPERTS, lambda ref, w, x: ref.mixture_of_experts(w, x, 2)),
+    "groups": ({}, lambda ref, w, x: ref.route(x, 2, lambda s: ref.within_best_groups(s, 3, 2, 2))),
+    "balance": ({}, lambda ref, w, x: ref.balancing_loss(x.reshape(8, 6), 2)),
+    "sampling": ({}, lambda ref, w, x: ref.sampling_distribution(x, top_k=5, top_p=0.8, min_p=0.1)),
+}
+
+
+@pytest.mark.parametrize("part", LATER_PARTS)
+def test_the_later_parts_have_budgets_and_gradients(part):
+    (shapes, function), rng = LATER_PARTS[part], np.random.default_rng(0)
+    weights = {name: rng.normal(size=shape) for name, shape in shapes.items()}
+    case = Case({"x": rng.normal(size=(2, 4, 6))}, {"x": ("a", "b", "c")}, weights=weights)
+    oracle = Oracle(lambda ref, case, _: function(ref, case.weights, case["x"]), {})
+    budget = oracle.output_budget(case, DTYPES["float32"])
+    exact = budget.exact[OUTPUT]
+    assert not budget.rejects({OUTPUT: exact.astype(np.float32)})
+    assert budget.rejects({OUTPUT: 1.001 * exact})
+    upstream = rng.normal(size=exact.shape)
+    gradients = oracle.gradient_budget(case, upstream, DTYPES["float32"])
+    assert gradients.rejects({name: 1.01 * x for name, x in gradients.exact.items()})
+    for name, x in case.leaves().items():
+        step = 1e-6 * rng.normal(size=x.shape)
+        up, down = (
+            np.sum(upstream * oracle.output(case.changed({name: x + s}))) for s in (step, -step)
+        )
+        assert np.sum(gradients.exact[name] * step) == pytest.approx(
+            (up - down) / 2, rel=1e-4, abs=1e-12
+        )

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from checked import FUNCTIONS, ref
 from transformer_reference import layers
+from transformer_reference.substitution import Reference
 from transformer_reference.variants import reference_for
 from transformer_spec import PAD, START, Config, parameter_shapes
 
@@ -145,3 +146,41 @@ def test_a_substitution_leaves_the_modules_alone():
     assert len(set(FUNCTIONS)) == len(FUNCTIONS)
     assert reference_for({"activation": "silu"}).relu(a(-1)) < 0
     assert layers.relu(a(-1)) == 0
+
+
+def test_a_substitution_refuses_a_name_that_does_not_exist():
+    with pytest.raises(
+        ValueError, match="no function or constant 'sofmax'; did you mean 'softmax'"
+    ):
+        Reference([("sofmax", lambda ref, paper, x: x)])
+    with pytest.raises(ValueError, match="no function or constant 'np'"):
+        ref.replacing([("np", 1.0)])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int32, np.uint8])
+def test_an_integer_mask_is_refused(dtype):
+    x, mask = np.ones((1, 2, 2)), np.tri(2, dtype=dtype)
+    for function in (Reference().attention, Reference().kernel_attention):
+        with pytest.raises(TypeError, match="pass `mask == 1` if 1 means attend"):
+            function(x, x, x, mask)
+
+
+def test_the_nucleus_holds_the_token_that_crosses_its_mass():
+    logits = np.log(a(0.15, 0.5, 0.05, 0.3))
+    assert_allclose(ref.sampling_distribution(logits, top_p=0.6), [0, 0.625, 0, 0.375])
+    assert_allclose(ref.sampling_distribution(logits, temperature=0.0), [0, 1, 0, 0])
+
+
+def test_blocks():
+    x, double, square = a([3.0]), lambda x: 2 * x, lambda x: x * x
+    assert ref.serial_block(x, double, square) == 9 + 81
+    assert ref.parallel_block(x, double, square) == 3 + 6 + 9
+    assert ref.sandwiched(double, square, np.negative)(x) == -36
+    assert ref.add_to_stream(x, x, 0.5) == 4.5
+
+
+def test_a_norm_across_heads_keeps_their_ratio():
+    x = a([[1, 1]], [[7, 7]])
+    assert_allclose(ref.norm_each_head({"gain": np.ones(2)}, x).ravel(), 1, rtol=1e-5)
+    across = ref.norm_across_heads({"gain": np.ones(4)}, x)
+    assert_allclose(across.ravel(), [0.2, 0.2, 1.4, 1.4], rtol=1e-5)

@@ -24,6 +24,11 @@ def padding_mask(tokens: Int[Ids, "*batch keys"]) -> Bool[Flags, "*batch 1 keys"
 def apply_mask(scores: Float[Array, "*rows keys"], mask: Mask) -> Float[Array, "*rows keys"]:
     if mask is None:
         return scores
+    if mask.dtype.kind in "iu":
+        raise TypeError(
+            f"a mask of {mask.dtype} could mean flags or biases: pass `mask == 1` if 1 means "
+            "attend, `mask == 0` if 1 means hide, or `mask.astype(float)` to add it to the scores"
+        )
     return np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
 
 

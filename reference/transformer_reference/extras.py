@@ -34,6 +34,23 @@ def silu(x: Values) -> Values:
     return x * sigmoid(x)
 
 
+def quick_gelu(x: Values) -> Values:
+    return x * sigmoid(1.702 * x)
+
+
+def squared_relu(x: Values) -> Values:
+    """So et al., 2021."""
+    positive: Array = np.maximum(x, 0.0)
+    return positive * positive
+
+
+def clamped_swiglu(g: Values, u: Values, limit: float = 7.0) -> Values:
+    """gpt-oss's product of the two projections. The gate is bounded above, and u on both sides."""
+    g = np.where(g >= limit, limit, g)
+    u = np.where(u >= limit, limit, np.where(u <= -limit, -limit, u))
+    return quick_gelu(g) * (u + 1)
+
+
 def concatenated_sinusoids(
     positions: Int[Ids, " length"], d_model: int, steps: float
 ) -> Float[Array, "length {d_model}"]:

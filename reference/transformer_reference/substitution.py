@@ -4,6 +4,7 @@ Variants and the error budget both work this way, so the paper's functions need 
 modules themselves are never changed.
 """
 
+import difflib
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -14,15 +15,21 @@ from transformer_reference import (
     alignment,
     attention,
     bleu,
+    blocks,
     cells,
     decoding,
     embeddings,
+    experts,
     extras,
     gradients,
+    latent,
     layers,
     model,
     modern,
+    optimising,
+    positions,
     recurrent,
+    sampling,
     training,
     weights,
 )
@@ -48,8 +55,22 @@ MODULES = (
     alignment,
     recurrent,
     extras,
+    positions,
+    blocks,
     modern,
+    latent,
+    experts,
+    sampling,
+    optimising,
 )
+
+_NAMES = {name: value for module in MODULES for name, value in vars(module).items()}
+_FUNCTIONS = {
+    name: value
+    for name, value in _NAMES.items()
+    if inspect.isfunction(value) and value.__module__.startswith("transformer_reference.")
+}
+_REPLACEABLE = {*_FUNCTIONS, *(name for name in _NAMES if name.isupper())}
 
 
 class Reference:
@@ -58,13 +79,16 @@ class Reference:
     def __init__(self, replacements: Iterable[Replacement] = ()) -> None:
         self.replacements = tuple(replacements)
         # The copies share one dictionary of globals, so a replacement reaches every caller.
-        names = {name: value for module in MODULES for name, value in vars(module).items()}
-        for name, value in list(names.items()):
-            if inspect.isfunction(value) and value.__module__.startswith("transformer_reference."):
-                names[name] = FunctionType(value.__code__, names, name, value.__defaults__)
-                names[name].__kwdefaults__ = value.__kwdefaults__
-                names[name].__annotations__ = value.__annotations__
+        names = dict(_NAMES)
+        for name, value in _FUNCTIONS.items():
+            names[name] = FunctionType(value.__code__, names, name, value.__defaults__)
+            names[name].__kwdefaults__ = value.__kwdefaults__
+            names[name].__annotations__ = value.__annotations__
         for name, stand_in in self.replacements:
+            if name not in _REPLACEABLE:
+                close = difflib.get_close_matches(name, _REPLACEABLE, n=1)
+                hint = f"; did you mean {close[0]!r}?" if close else ""
+                raise ValueError(f"the reference has no function or constant {name!r}{hint}")
             names[name] = partial(stand_in, self, names[name]) if callable(stand_in) else stand_in
         self._names = names
 

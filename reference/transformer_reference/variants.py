@@ -36,9 +36,10 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
             return [(name, _top_left) for name in ("causal_mask", "distances")]
         case "norm_placement", "pre":
             return [("residual", _pre_norm)]
-        case "norm_placement", mixed:
-            placed = partial(_mixed_norms, mixed == "pre_feed_forward")
-            return [("feed_forward_sublayer", _marked), ("residual", placed)]
+        case "norm_placement", "pre_attention":
+            return [_pre_norm_in(f"{kind}_attention_sublayer") for kind in ("self", "cross")]
+        case "norm_placement", "pre_feed_forward":
+            return [_pre_norm_in("feed_forward_sublayer")]
         case "final_norm", _:
             return [("stack", _final_norm)]
         case "embedding_norm", _:
@@ -108,7 +109,9 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
         case "rotary_pairs", _:
             return [("pairing", lambda ref, paper, d_k: tuple(np.arange(d_k).reshape(2, -1)))]
         case "rotary_base", base:
-            return [("angles", partial(_rebased, math.log(float(base) or 1, 10_000)))]
+            return [
+                ("head_frequencies", lambda ref, paper, d_k: ref.rotary_frequencies(d_k, base or 1))
+            ]
         case "rms_gain", _:
             return [("rms_norm", lambda ref, paper, w, x: paper({"gain": 1 + w["gain"]}, x))]
         case "gate_activation", str(function):
@@ -129,12 +132,8 @@ def _top_left(ref: Reference, paper: Function, queries: int, keys: int) -> Any:
     return paper(keys, keys)[:queries]
 
 
-def _rebased(power: float, ref: Reference, paper: Function, positions: Ids, powers: Array) -> Any:
-    return paper(positions, powers * power)
-
-
 def _normed_heads(ref: Reference, paper: Function, weights: Weights, role: str, x: Array) -> Any:
-    return paper(weights, role, ref.rms_norm(scope(weights, f"{role}_norm"), x))
+    return paper(weights, role, ref.norm_each_head(scope(weights, f"{role}_norm"), x))
 
 
 def _query_bias(
@@ -150,15 +149,14 @@ def _pre_norm(
     return x + drop(sublayer(ref.layer_norm(norm, x)))
 
 
-def _marked(ref: Reference, paper: Function, weights: Weights, *args: Any) -> Any:
-    return paper({**weights, "feed_forward_norm.marked": True}, *args)
+def _pre_norm_in(sublayer: str) -> Replacement:
+    """This sub-layer alone is computed by a reference whose residual connections are pre-norm."""
 
+    def stand_in(ref: Reference, paper: Function, *args: Any) -> Any:
+        pre_norm = [("residual", _pre_norm) if r[1] is stand_in else r for r in ref.replacements]
+        return getattr(Reference(pre_norm), sublayer)(*args)
 
-def _mixed_norms(marked: bool, ref: Reference, paper: Function, norm: Weights, *args: Any) -> Any:
-    """Pre-norm where the norm is `marked`, or where it is not."""
-    return (
-        _pre_norm(ref, paper, norm, *args) if ("marked" in norm) == marked else paper(norm, *args)
-    )
+    return sublayer, stand_in
 
 
 def _final_norm(ref: Reference, paper: Function, weights: Weights, name: str, *args: Any) -> Any:

@@ -11,7 +11,7 @@ from transformer_conformance.harness.draw import DISTINCT
 from transformer_conformance.oracle.evaluation import OUTPUT, Oracle
 from transformer_reference.substitution import Function, Reference
 
-_UNTURNED = ("rotary_angles", lambda ref, paper, positions, d_k: paper(0 * positions, d_k))
+_UNTURNED = ("rotary_angles", lambda ref, paper, positions, each: paper(0 * positions, each))
 
 
 def _tiled(ref: Reference, paper: Function, x: Any, heads: int) -> Any:
@@ -22,10 +22,11 @@ def _cap_last(ref: Reference, paper: Function, scores: Any, cap: Any, *rest: Any
     return ref.soft_cap(paper(scores, None, *rest), cap)
 
 
-def _other_pairing(ref: Reference, paper: Function, positions: Any, d_k: int) -> Any:
-    interleaved = ref.pairing(d_k)[1][0] == 1
-    pair = np.arange(d_k) % (d_k // 2) if interleaved else np.arange(d_k) // 2
-    return ref.angles(positions, 2 * pair / d_k)
+def _other_pairing(ref: Reference, paper: Function, positions: Any, frequencies: Any) -> Any:
+    pairs = len(frequencies)
+    neighbours = ref.pairing(2 * pairs)[1][0] == 1
+    laid_out = np.tile(frequencies, 2) if neighbours else np.repeat(frequencies, 2)
+    return positions[:, None] * laid_out
 
 
 def _steps_are_all_at_zero(seen: Evidence) -> bool:

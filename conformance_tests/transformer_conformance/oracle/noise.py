@@ -74,14 +74,23 @@ class Arithmetic:
             direction = paper(*args).value
             return self.round(direction + self.jitter(direction * FLOAT32.roundoff / (1 - BETA_2)))
 
+        def unbiased(ref: Reference, paper: Function, moment: Any, beta: float, step: int) -> Noisy:
+            value = paper(moment, beta, step).value
+            return self.round(value + self.jitter(value * FLOAT32.roundoff / (1 - beta)))
+
+        def global_norm(ref: Reference, paper: Function, gradients: Any) -> Noisy:
+            # PyTorch adds 1e-6 to the norm, which is a few units at this size.
+            norm = paper(gradients).value
+            return self.round(norm + self.jitter(np.full(norm.shape, 1e-6 / 2)))
+
         def standardise_backward(ref: Reference, paper: Function, upstream: Any, x: Any) -> Any:
             # Automatic differentiation of the forward formula passes through upstream / σ².
             sigma = ref.deviation(x - ref.mean(x))
             _ = upstream / (sigma * sigma)
             return paper(upstream, x)
 
-        own = (softmax, angles, erf, adam_direction, standardise_backward)
-        return [(function.__name__, function) for function in own]
+        own = (softmax, angles, erf, adam_direction, unbiased, global_norm, standardise_backward)
+        return [("rotary_angles", angles), *((function.__name__, function) for function in own)]
 
 
 class Noisy(Wrapper):
@@ -127,6 +136,8 @@ class Noisy(Wrapper):
     def __array_function__(
         self, function: Callable[..., Any], types: object, args: Any, options: Any
     ) -> Any:
+        if function in STEPS:
+            return function(self.value[0], **options)
         if function is np.where:
             return self.holding(np.where(*_aligned(args)))
         if function is np.concatenate:

@@ -105,6 +105,8 @@ class Taped(Wrapper):
         if function is np.concatenate:
             return self._joined(args[0], options["axis"])
         result = function(*map(_untaped, args), **options)
+        if function in STEPS:
+            return result
         if function is np.sum:
             kept = np.sum(np.empty(self.shape, bool), options.get("axis"), keepdims=True).shape
             return self._unary(result, lambda g: g.reshape(*kept) * np.ones(self.shape))

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-STEPS = {np.equal, np.less_equal, np.greater_equal, np.floor}
+STEPS = {np.equal, np.less_equal, np.greater_equal, np.floor, np.sort, np.argsort}
 """Their results are plain arrays: a case is judged only where rounding cannot move them."""
 
 
