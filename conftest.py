@@ -28,6 +28,7 @@ def tspec(monkeypatch, capsys, tmp_path):
     from transformer_spec.cli import main
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TSPEC_JOBS", "1")  # The tests already run side by side.
     monkeypatch.setattr(sys, "path", sys.path.copy())
 
     def run(*arguments):

@@ -27,6 +27,12 @@ def verify(
     expect: Expect = None,
     strict: Strict = False,
     timeout: Annotated[float, Option(min=0.1, help="Seconds after which a call has hung.")] = 30,
+    memory: Annotated[
+        float | None, Option(min=0.1, metavar="GB", help="The most that one worker may hold.")
+    ] = None,
+    jobs: Annotated[
+        int | None, Option(min=1, envvar="TSPEC_JOBS", help="Workers; by default, one per core.")
+    ] = None,
     json_file: Json = None,
     junit: Junit = None,
     html: Html = None,
@@ -36,7 +42,7 @@ def verify(
     This runs the target's code with your rights.
     """
     from transformer_conformance.records.settings import Settings, declarations
-    from transformer_conformance.running.worker import Worker
+    from transformer_conformance.running.workers import Limits, Workers
 
     outputs = Outputs(json_file, junit, html)
     # The bundled model is not the user's, so their project's declarations are not about it.
@@ -56,15 +62,15 @@ def verify(
         strict=strict,
         **declared,
     )
-    with Worker(target, settings) as worker:
-        # These load while the worker starts.
+    with Workers(target, settings, Limits(timeout=timeout, memory=memory, jobs=jobs)) as workers:
+        # These load while the first worker starts.
         from rich.console import Console
 
         from transformer_conformance.reporting.report import render_summary
         from transformer_conformance.reporting.text import render_component
 
         console = Console(soft_wrap=True)
-        report = worker.report(timeout, lambda done: console.print(render_component(done)))
+        report = workers.report(lambda done: console.print(render_component(done)))
     outputs.write(report)
     console.print(render_summary(report))
     raise typer.Exit(report.exit_code)

@@ -17,13 +17,12 @@ from transformer_conformance.records.exceptions import (
     Violation,
 )
 
-listeners: list[Callable[[float], None]] = []
-"""Each is told when the target's code was last entered, or 0 once it has been left."""
-steps: list[str] = []
-"""The pieces of work that are under way, the innermost last."""
+listeners: list[Callable[[float, str], None]] = []
+"""Each is told when the target's code was last entered, or 0 outside it, and the current step."""
 casualties: dict[str, str] = {}
-"""How an earlier process ended in each of these."""
+"""For each step in which an earlier process ended, how it ended."""
 
+_steps: list[str] = []
 _depth = 0
 
 
@@ -53,7 +52,7 @@ def target_code(excuse: str = "") -> Iterator[None]:
 
 def _tell() -> None:
     for listener in listeners:
-        listener(time.time() if _depth else 0.0)
+        listener(time.monotonic() if _depth else 0.0, _steps[-1] if _steps else "")
 
 
 @contextmanager
@@ -61,12 +60,12 @@ def step(name: str) -> Iterator[None]:
     """A piece of work that may take the process down. If it did so before, that is its finding."""
     if name in casualties:
         raise Violation(casualties[name])
-    steps.append(name)
+    _steps.append(name)
     _tell()
     try:
         yield
     finally:
-        steps.pop()
+        _steps.pop()
         _tell()
 
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from transformer_conformance.checks import COMPONENTS
@@ -34,11 +34,34 @@ Job = tuple[Check, str | None]
 """A check and a dtype; None where the component takes no arrays."""
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """All that other components use of an examination, so that another process can do it."""
+
+    report: ComponentReport
+    diagnosis: Diagnosis | None
+
+
+Finish = Callable[[Sequence["Examination"], Sequence["Examination"]], None]
+"""Gives an outcome to each examination of the first list. While it waits for another process to
+finish one, it may do those of the second."""
+
+
+def finish_here(needed: Sequence["Examination"], spare: Sequence["Examination"]) -> None:
+    for examination in needed:
+        examination.examine()
+
+
 class Examination:
     """Everything is done on first use and once, so that pytest can ask for one job at a time."""
 
     def __init__(
-        self, entry: TargetComponent, target: Target, library: Library, settings: Settings
+        self,
+        entry: TargetComponent,
+        target: Target,
+        library: Library,
+        settings: Settings,
+        finish: Finish,
     ) -> None:
         self.entry, self.target, self.library = entry, target, library
         self.component = component = COMPONENTS[entry.component]
@@ -48,7 +71,9 @@ class Examination:
         self.shown = False
         """Whether the report will hold all of its checks."""
         self.blame = Blame(self)
-        self._name = f"{entry.target} {entry.component}"
+        self.label = f"{entry.target} {entry.component}"
+        self.outcome: Outcome | None = None
+        self._finish = finish
         self._results: dict[tuple[str, str | None], CheckResult] = {}
 
         asked = tuple(dict.fromkeys(settings.dtypes or entry.dtypes))
@@ -79,7 +104,16 @@ class Examination:
     def _takes(self, features: Sequence[str]) -> bool:
         return isinstance(self._candidate, Candidate) and self._candidate.takes(*features)
 
+    def examine(self) -> Outcome:
+        """Runs all of its jobs in this process, unless it has an outcome already."""
+        if not self.outcome:
+            self.outcome = Outcome(self._report(), self.diagnosis() if self.shown else None)
+        return self.outcome
+
     def report(self) -> ComponentReport:
+        return self.examine().report
+
+    def _report(self) -> ComponentReport:
         results = tuple(self.result(*job) for job in self.jobs())
         return ComponentReport(
             component=self.component.name,
@@ -96,7 +130,7 @@ class Examination:
         key = check.requirement, dtype
         if key not in self._results:
             try:
-                with quiet(), step(self._name):
+                with quiet(), step(f"checking {self.label}"):
                     self._results[key] = self._run(check, dtype)
             except Violation as violation:
                 self._results[key] = self._cannot_start(check, dtype, violation)
@@ -137,19 +171,21 @@ class Examination:
             given[name] = next((value for value in found if value != default), fallback)
         # Close variants are told apart best in a precise dtype, whichever is to be judged.
         dtypes = [DTYPES[self.library.dtypes[0]], judged_as(self.main_dtype)]
-        with quiet(), step(self._name), self.library.seeded(0):
+        with quiet(), step(f"identifying {self.label}"), self.library.seeded(0):
             return identify(self._candidate, dtypes, given, self.expected)
 
     def _given_by(self, name: str) -> Choices:
         """A sibling's variants, behind its faults too, unless those depend on this component."""
         sibling = self.siblings[name]
-        circular = self.component.name in sibling.component.parts
-        return sibling.choices if circular else sibling.diagnosis().choices
+        if self.component.name in sibling.component.parts:
+            return sibling.choices
+        self._finish([sibling] if sibling.shown else [], ())
+        return sibling.diagnosis().choices
 
     @cached_property
     def _candidate(self) -> Candidate | Exception:
         try:
-            with quiet(), step(self._name), self.library.seeded(0):
+            with quiet(), step(f"building {self.label}"), self.library.seeded(0):
                 thrifty = self.library.compiles and self.settings.profile != "thorough"
                 return Candidate(
                     self.component, self.entry, self.library, self.settings.held, thrifty
@@ -230,15 +266,20 @@ class Examination:
         )
 
     def parts(self) -> dict[str, "Examination"]:
-        """The innermost first."""
-        return {name: self.siblings[name] for name in self.component.parts if name in self.siblings}
+        """The innermost first. Those that the report shows have their outcomes."""
+        parts = {n: self.siblings[n] for n in self.component.parts if n in self.siblings}
+        self._finish([part for part in parts.values() if part.shown], ())
+        return parts
 
     def diagnosis(self) -> Diagnosis:
         """Its variants and its faults, for a component that is built from it."""
-        return self.blame.of_formula()
+        return (self.outcome and self.outcome.diagnosis) or self.blame.of_formula()
 
     def formula_result(self) -> CheckResult:
         formula = next(check for check in self.component.checks if check.is_formula)
+        for result in self.outcome.report.checks if self.outcome and self.shown else ():
+            if (result.requirement, result.dtype) == (formula.requirement, self.main_dtype):
+                return result
         return self.result(formula, self.main_dtype)
 
     def _obstacle(self, candidate: Candidate, check: Check, dtype: str | None) -> str | None:

@@ -1,6 +1,6 @@
 """A whole run."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformer_conformance.binding.binder import Binder
@@ -13,14 +13,16 @@ from transformer_conformance.records.settings import Settings
 from transformer_conformance.records.target_component import TargetComponent
 from transformer_conformance.reporting.report import Report
 from transformer_conformance.reporting.results import ComponentReport, Unjudged
-from transformer_conformance.running.examination import Examination
-from transformer_conformance.running.targets import load_target
+from transformer_conformance.running.examination import Examination, Finish, finish_here
+from transformer_conformance.running.targets import Target, load_target
 from transformer_spec import Adapter
 
 
 class Run:
-    def __init__(self, target: object, settings: Settings) -> None:
-        self.target, self.settings = load_target(target), settings
+    def __init__(self, target: object, settings: Settings, finish: Finish = finish_here) -> None:
+        """`target` is what `verify` takes, or a `Target` that is loaded already."""
+        self.target = target if isinstance(target, Target) else load_target(target)
+        self.settings, self._finish = settings, finish
         self.skipped = dict(self.target.unreadable)
         self.unjudged: list[Unjudged] = []
         self._wanted = [name for name in COMPONENTS if name in (settings.components or COMPONENTS)]
@@ -48,14 +50,10 @@ class Run:
         )
         return f"nothing in it has the name or the form of a component; if something is one, {line}"
 
-    def report(
-        self,
-        on_component: Callable[[ComponentReport], None] = lambda _: None,
-        done: Collection[ComponentReport] = (),
-    ) -> Report:
-        """`done` are the first components' reports, if an earlier process made them."""
-        components = list(done)
-        for examination in self.examinations[len(done) :]:
+    def report(self, on_component: Callable[[ComponentReport], None] = lambda _: None) -> Report:
+        components = []
+        for examination in self.examinations:
+            self._finish([examination], self.examinations)
             components.append(examination.report())
             on_component(components[-1])
         return Report(
@@ -75,7 +73,8 @@ class Run:
 
     def _examination(self, entry: TargetComponent) -> Examination:
         device = None if isinstance(entry.make, Exception) else self.settings.device
-        return Examination(entry, self.target, load_library(entry.library, device), self.settings)
+        library = load_library(entry.library, device)
+        return Examination(entry, self.target, library, self.settings, self._finish)
 
     def _from_adapter(self, label: str, adapter: Adapter) -> list[Examination]:
         found = dict[str, Examination]()

@@ -1,120 +1,94 @@
-"""A run in a process of its own, so that a target which crashes or hangs is only a finding."""
+"""What runs inside a worker process. `workers` is the other end of its messages.
+
+Nothing here imports NumPy until the number of threads is set.
+"""
 
 from __future__ import annotations
 
-import multiprocessing
+import os
 import signal
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any, Self
-
-from transformer_conformance.harness import target_code
-from transformer_conformance.records.settings import Settings
-from transformer_spec import InputError
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from transformer_conformance.reporting.report import Report
-    from transformer_conformance.reporting.results import ComponentReport
+    from transformer_conformance.running.examination import Examination
 
-_POLL_SECONDS = 0.2
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-class Worker:
-    """After each casualty a new process takes over, and is told which step to stay out of."""
+def work(connection: Connection, entered: Any, scratch: str, writes_report: bool) -> None:
+    """`entered` is a shared number: when the target's code was entered, or 0 outside it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The command ends it.
+    tempfile.tempdir = scratch
+    # With one thread, workers do not compete for cores, and rounding is the same on any number.
+    threads = os.environ.get("OMP_NUM_THREADS", "1")
+    os.environ.update({name: os.environ.get(name, threads) for name in _THREAD_COUNTS})
+    _discard_output()
+    from transformer_spec import InputError
 
-    def __init__(self, target: str | None, settings: Settings) -> None:
-        self._target, self._settings = target, settings
-        self._done: list[ComponentReport] = []
-        self._casualties: dict[str, str] = {}
+    try:
+        _Worker(connection, entered).run(writes_report)
+    except (InputError, OSError) as error:
+        connection.send(("error", error))
+    except Exception:
+        connection.send(("error", RuntimeError(f"in a worker:\n{traceback.format_exc()}")))
+
+
+def _discard_output() -> None:
+    """At the level of file descriptors, which compiled code and child processes write to."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for descriptor in (1, 2):
+        os.dup2(nowhere, descriptor)
+    sys.stdout = sys.stderr = os.fdopen(nowhere, "w", encoding="utf-8", errors="replace")
+
+
+class _Worker:
+    def __init__(self, connection: Connection, entered: Any) -> None:
+        self._connection, self._entered = connection, entered
+        self._examinations: list[Examination] = []
         self._step = ""
 
-    def __enter__(self) -> Self:
-        self._scratch = tempfile.TemporaryDirectory(prefix="tspec-", ignore_cleanup_errors=True)
-        self._start()
-        return self
+    def run(self, writes_report: bool) -> None:
+        from transformer_conformance.harness import target_code
+        from transformer_conformance.running.runner import Run
+        from transformer_conformance.running.targets import load_target
 
-    def __exit__(self, *_: object) -> None:
-        self._stop()
-        self._scratch.cleanup()
+        name, settings, casualties = self._connection.recv()
+        target_code.casualties.update(casualties)
+        target_code.listeners.append(self._tell)
+        target = load_target(name)
+        adapted = [name for adapter in target.adapters.values() for name in adapter.components]
+        asked = [name for name in adapted if name in (settings.components or adapted)]
+        self._connection.send(("loaded", len(asked) + len(target.definitions)))
+        run = Run(target, settings, self._share)
+        self._examinations = run.examinations
+        self._connection.send(("bound", [examination.label for examination in run.examinations]))
+        if writes_report:
+            report = run.report(lambda part: self._connection.send(("component", part)))
+            self._connection.send(("report", report))
+        else:
+            # Those with the most parts take longest, so they should not be left until last.
+            self._share(sorted(run.examinations, key=lambda e: -len(e.component.parts)), ())
+        self._connection.recv()  # It waits to be ended, so that any exit is the target's doing.
 
-    def report(self, timeout: float, on_component: Callable[[ComponentReport], None]) -> Report:
-        while True:
-            match self._next(timeout):
-                case "step", step:
-                    self._step = step
-                case "component", component:
-                    self._done.append(component)
-                    on_component(component)
-                case "report", report:
-                    return report  # type: ignore[no-any-return]
-                case "error", error:
-                    raise error
-                case _, ending:
-                    if not self._step or self._step in self._casualties:
-                        raise InputError(f"cannot load {self._target}: it {ending}")
-                    self._casualties[self._step] = ending
-                    self._stop()
-                    self._start()
+    def _tell(self, since: float, step: str) -> None:
+        if step != self._step:
+            self._step = step
+            self._connection.send(("step", step))
+        self._entered.value = since
 
-    def _next(self, timeout: float) -> tuple[str, Any]:
-        while not self._receiver.poll(_POLL_SECONDS):
-            if (since := self._entered.value) and time.time() - since > timeout:
-                return "ending", f"does not return within {timeout:g} s (see --timeout)"
-        try:
-            message: tuple[str, Any] = self._receiver.recv()
-        except EOFError:
-            self._process.join(timeout)
-            if (status := self._process.exitcode) and status < 0:
-                return "ending", f"crashes the process with {signal.Signals(-status).name}"
-            return "ending", f"ends the process with status {status}"
-        return message
-
-    def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._receiver, sender = context.Pipe(duplex=False)
-        self._entered, self._step = context.RawValue("d", 0.0), ""
-        job = self._target, self._settings, self._done, self._casualties
-        arguments = sender, self._entered, self._scratch.name, *job
-        self._process = context.Process(target=_work, args=arguments)
-        self._process.start()
-        sender.close()
-
-    def _stop(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self._receiver.close()
-
-
-def _work(
-    sender: Connection,
-    entered: Any,
-    scratch: str,
-    target: str | None,
-    settings: Settings,
-    done: list[ComponentReport],
-    casualties: dict[str, str],
-) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
-    from transformer_conformance.running.runner import Run
-
-    tempfile.tempdir, told = scratch, ""
-
-    def send(kind: str, content: object) -> None:
-        sys.stdout.flush()
-        sender.send((kind, content))
-
-    def listen(since: float) -> None:
-        nonlocal told
-        entered.value = since
-        if told != (step := target_code.steps[-1] if target_code.steps else ""):
-            send("step", told := step)
-
-    target_code.listeners.append(listen)
-    target_code.casualties.update(casualties)
-    try:
-        send("report", Run(target, settings).report(lambda part: send("component", part), done))
-    except (InputError, OSError) as error:
-        send("error", error)
+    def _share(self, needed: Sequence[Examination], spare: Sequence[Examination]) -> None:
+        """Each of `needed` is examined here, unless another worker has taken it already."""
+        number = self._examinations.index
+        while missing := [number(e) for e in needed if not e.outcome]:
+            self._connection.send(("need", (missing, [number(e) for e in spare])))
+            index, outcome = self._connection.recv()
+            examination = self._examinations[index]
+            if outcome:
+                examination.outcome = outcome
+            else:
+                self._connection.send(("outcome", (index, examination.examine())))
