@@ -10,8 +10,8 @@ import __future__
 
 import ast
 import builtins
-import io
 import itertools
+import os
 import shutil
 import sys
 import tempfile
@@ -76,7 +76,11 @@ class Project:
         """The code runs in a scratch folder, and what it prints is dropped."""
         before, self.globals = self.globals, values
         try:
-            with chdir(self._scratch), redirect_stdout(io.StringIO()):
+            with (
+                chdir(self._scratch),
+                Path(os.devnull).open("w", encoding="utf-8", errors="replace") as nowhere,
+                redirect_stdout(nowhere),
+            ):
                 yield
         finally:
             self.globals = before

@@ -8,6 +8,7 @@ workers go on from there.
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import signal
 import time
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.05
 _GB = 10**9
-_LEAST_MEMORY, _TIMES_LOADED = 2 * _GB, 10
-"""The default limit is the larger of these. The reference copies a trained model many times."""
+_LEAST_GB, _TIMES_LOADED = 2, 10
+"""The default limit of memory grows with the loaded target, whose weights the reference copies."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,14 +113,11 @@ class _Worker:
             return None
         if time.monotonic() - since > self._limits.timeout:
             return _Ended(f"does not return within {self._limits.timeout:g} s (see --timeout)")
-        if self._limits.memory:
-            most, limit = self._limits.memory * _GB, f"{self._limits.memory:g} GB of memory"
-        else:
-            most = max(_LEAST_MEMORY, _TIMES_LOADED * self.memory_when_loaded)
-            limit = "the default limit of memory"
-        return (
-            _Overfull(f"takes more than {limit} (see --memory)") if self.memory() > most else None
-        )
+        loaded = self.memory_when_loaded / _GB
+        limit = self._limits.memory or max(_LEAST_GB, math.ceil(_TIMES_LOADED * loaded))
+        if self.memory() > limit * _GB:
+            return _Overfull(f"takes more than {limit:g} GB of memory (see --memory)")
+        return None
 
     def _death(self) -> _Ended:
         self._process.join(self._limits.timeout)
