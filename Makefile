@@ -7,6 +7,7 @@ verify: .venv/installed
 	$(BIN)/tspec verify
 
 # One thread for each worker: the tests' arrays are too small to gain from more.
+# The conformance tests come apart from the others, since they start workers of their own.
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -14,6 +15,7 @@ test: .venv/installed
 	$(BIN)/mypy implementations/benchmarks
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/pytest -q conformance_tests
 
 report-card: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python tests_of_the_suite/report_card.py

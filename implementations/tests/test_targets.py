@@ -5,11 +5,9 @@ import torch
 from torch import nn
 
 from transformer_adapters import bundled
-from transformer_conformance import conformance_tests, verify
+from transformer_conformance import verify
 from transformer_spec.protocols import PROTOCOLS
 from transformer_torch import kernels
-
-test_bundled = conformance_tests(strict=True)
 
 
 def test_the_bundled_model_has_every_component_but_the_extensions():

@@ -101,7 +101,7 @@ def _paths_agree(trial: Trial) -> None:
         trial.require_law(case, trial.run(case, path), usual, message)
 
 
-def _batch_independent(trial: Trial) -> None:
+def _batch_mates_change_nothing(trial: Trial) -> None:
     case = trial.case()
     sample = [int(trial.rng.integers(case.size("batch")))]
     together = take(trial.run(case), case.output_axes, "batch", sample)
@@ -175,7 +175,7 @@ _UNORDERED: Sequence[Regime] = [{**regime, "pattern": ["full", "random"]} for re
 SHAPE = Check("GEN-1", _shape, _BOTH, weight_free=True)
 DTYPE = Check("GEN-2", _dtype, dtypes="claimed", effort=0.25)
 UNTOUCHED = Check("GEN-3", _inputs_untouched, _BOTH, weight_free=True, effort=0.5)
-BATCH = Check("GEN-6", _batch_independent, _BATCHES, weight_free=True)
+BATCH = Check("GEN-6", _batch_mates_change_nothing, _BATCHES, weight_free=True)
 PARAMETERS = Check("GEN-7", _parameters, _BOTH, weight_free=True, effort=0.5)
 LEARNS = Check(
     "GEN-8",

@@ -1,7 +1,5 @@
 """The laws of masks and causality, for every component that attends."""
 
-from functools import partial
-
 import numpy as np
 
 from transformer_conformance.checks import needs
@@ -29,6 +27,9 @@ PADDED: Regime = {**SEVERAL, "padding": ["right", "left", "inner"]}
 BIASED: Regime = {**DISTINCT, "finite float mask": [True]}
 BY_MASK: Regime = {"form": ["mask"]}
 BY_FLAGS: Regime = {"form": ["flags"]}
+_FUTURES = [{**FUTURE, **BY_MASK}, {**FUTURE, **BY_FLAGS}]
+_RIGHT: Regime = {**SEVERAL, "batch": [1], "pattern": ["full"], "padding": ["right"]}
+_EMPTY: Regime = {"empty row": [True]}
 
 
 def _sight(trial: Trial, case: Case) -> dict[str, Array]:
@@ -66,7 +67,7 @@ def _redraw(trial: Trial, case: Case, axis: str, hidden: Array) -> Case:
     return case.changed(changes)
 
 
-def _altered(trial: Trial, case: Case, axes: slice) -> list[tuple[Case, Array]]:
+def _with_hidden_redrawn(trial: Trial, case: Case, axes: slice) -> list[tuple[Case, Array]]:
     """The case with hidden contents changed, and the outputs that must not notice."""
     found = []
     for axis, visible in list(_sight(trial, case).items())[axes]:
@@ -78,9 +79,9 @@ def _altered(trial: Trial, case: Case, axes: slice) -> list[tuple[Case, Array]]:
     return found
 
 
-def _unseen(what: str, axes: slice, trial: Trial) -> None:
+def _require_unseen(trial: Trial, what: str, axes: slice) -> None:
     case = trial.case()
-    alterations = _altered(trial, case, axes)
+    alterations = _with_hidden_redrawn(trial, case, axes)
     for path in trial.paths():
         before = trial.run(case, path)
         for altered, blind in alterations:
@@ -88,12 +89,35 @@ def _unseen(what: str, axes: slice, trial: Trial) -> None:
             trial.require_law(case, after, before, f"{what} changes the output {path.name}")
 
 
-def _fill_is_infinite(trial: Trial) -> None:
+def later_positions_change_nothing(trial: Trial) -> None:
+    # The first axis of keys is the one that the queries share, which has a past and a future.
+    _require_unseen(trial, "a later position", slice(1))
+
+
+CAUSAL = Check(
+    "MSK-4", later_positions_change_nothing, _FUTURES, [needs.causality], weight_free=True
+)
+
+
+def _masked_positions_change_nothing(trial: Trial) -> None:
+    _require_unseen(trial, "a masked position", slice(None))
+
+
+CONTENTS = Check(
+    "MSK-2",
+    _masked_positions_change_nothing,
+    [PADDED, {**DISTINCT, "pattern": ["random"], **BY_MASK}],
+    [needs.MASKS],
+    weight_free=True,
+)
+
+
+def _mask_holds_against_any_score(trial: Trial) -> None:
     case = trial.case()
     size = trial.dtype.largest**0.4
     case = trial.rounded(case.changed({name: size * case[name] for name in case.arguments}))
     before = trial.run(case)
-    for altered, blind in _altered(trial, case, slice(None)):
+    for altered, blind in _with_hidden_redrawn(trial, case, slice(None)):
         after = np.where(blind, trial.run(altered), before)
         if not np.isfinite([before, after]).all():
             raise Uninformative("such large scores overflow")
@@ -104,6 +128,15 @@ def _fill_is_infinite(trial: Trial) -> None:
                 "a masked key is attended to when the allowed scores are very negative",
                 f"scores of about ±{size**2:.0e}",
             )
+
+
+INFINITE_FILL = Check(
+    "MSK-8",
+    _mask_holds_against_any_score,
+    [{**_RIGHT, "batch": [3], "length": [2, 3], "queries": [3], "keys": [2]}],
+    [needs.MASKS],
+    effort=2,
+)
 
 
 def is_negligible(trial: Trial, part: Array, whole: Array) -> bool:
@@ -122,7 +155,7 @@ def require_no_gradient(trial: Trial, name: str, gradient: Array, future: Array)
         )
 
 
-def _future_gets_no_gradient(trial: Trial) -> None:
+def _later_positions_get_no_gradient(trial: Trial) -> None:
     case = trial.case()
     axis, visible = next(iter(_sight(trial, case).items()))
     hidden, blind = _hide(trial, case, axis, visible)
@@ -134,7 +167,16 @@ def _future_gets_no_gradient(trial: Trial) -> None:
             require_no_gradient(trial, name, gradients[name], spread(hidden, axis, axes))
 
 
-def _padding_is_inert(trial: Trial) -> None:
+CAUSAL_GRADIENT = Check(
+    "MSK-5",
+    _later_positions_get_no_gradient,
+    _FUTURES,
+    [needs.causality, needs.gradients],
+    weight_free=True,
+)
+
+
+def _right_padding_changes_nothing(trial: Trial) -> None:
     case = short = trial.case()
     output = trial.run(case)
     for axis, visible in _sight(trial, case).items():
@@ -149,7 +191,12 @@ def _padding_is_inert(trial: Trial) -> None:
     trial.require_law(short, output, trial.run(short), "padding on the right changes the output")
 
 
-def _empty_rows(trial: Trial) -> None:
+PADDING = Check(
+    "MSK-3", _right_padding_changes_nothing, [_RIGHT], [needs.MASKS], weight_free=True, effort=2
+)
+
+
+def _empty_rows_attend_to_nothing(trial: Trial) -> None:
     case = trial.case()
     budget = trial.budget(case)
     for path in trial.paths():
@@ -162,44 +209,17 @@ def _empty_rows(trial: Trial) -> None:
                 raise Violation(f"a query with no allowed key makes the gradient of {name} NaN")
 
 
-_FUTURES = [{**FUTURE, **BY_MASK}, {**FUTURE, **BY_FLAGS}]
-_RIGHT: Regime = {**SEVERAL, "batch": [1], "pattern": ["full"], "padding": ["right"]}
-_EMPTY: Regime = {"empty row": [True]}
-
-unseen_future = partial(_unseen, "a later position", slice(1))
-
-CONTENTS = Check(
-    "MSK-2",
-    partial(_unseen, "a masked position", slice(None)),
-    [PADDED, {**DISTINCT, "pattern": ["random"], **BY_MASK}],
-    [needs.MASKS],
-    weight_free=True,
-)
-PADDING = Check("MSK-3", _padding_is_inert, [_RIGHT], [needs.MASKS], weight_free=True, effort=2)
-CAUSAL = Check("MSK-4", unseen_future, _FUTURES, [needs.causality], weight_free=True)
-CAUSAL_GRADIENT = Check(
-    "MSK-5",
-    _future_gets_no_gradient,
-    _FUTURES,
-    [needs.causality, needs.gradients],
-    weight_free=True,
-)
-FLOAT_MASK = Check(
-    "MSK-6", matches_reference, [BIASED], [needs.takes("float_mask")], after_formula=True
-)
 EMPTY_ROWS = Check(
     "MSK-7",
-    _empty_rows,
+    _empty_rows_attend_to_nothing,
     [{**_EMPTY, **BY_MASK}, {**_EMPTY, **DISTINCT}],
     [needs.MASKS],
     after_formula=True,
 )
-INFINITE_FILL = Check(
-    "MSK-8",
-    _fill_is_infinite,
-    [{**_RIGHT, "batch": [3], "length": [2, 3], "queries": [3], "keys": [2]}],
-    [needs.MASKS],
-    effort=2,
+
+
+FLOAT_MASK = Check(
+    "MSK-6", matches_reference, [BIASED], [needs.takes("float_mask")], after_formula=True
 )
 
 LAWS = (CONTENTS, PADDING, CAUSAL, CAUSAL_GRADIENT, FLOAT_MASK, EMPTY_ROWS, INFINITE_FILL)

@@ -217,7 +217,9 @@ PADDING = replace(
     needs=(),
     effort=0.75,
 )
-CAUSAL = Check("MSK-4", masking.unseen_future, [_SEVERAL, _GAPS], [_DECODER], weight_free=True)
+CAUSAL = Check(
+    "MSK-4", masking.later_positions_change_nothing, [_SEVERAL, _GAPS], [_DECODER], weight_free=True
+)
 CAUSAL_GRADIENT = Check(
     "MSK-5", _future_gets_no_gradient, [{**_SEVERAL, "batch": [1]}], [_DECODER, needs.gradients]
 )

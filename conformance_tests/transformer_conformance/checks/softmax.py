@@ -64,12 +64,12 @@ def require_zero_where_masked(weights: Array, allowed: Array, when: str = "") ->
         )
 
 
-def _normalised(trial: Trial) -> None:
+def _weights_sum_to_one(trial: Trial) -> None:
     case = trial.case()
     require_distribution(trial, case, trial.run(case))
 
 
-def _shift_invariant(trial: Trial) -> None:
+def _shifting_a_row_changes_nothing(trial: Trial) -> None:
     case = trial.case()
     # On a grid of halves, and this small, the shifted scores are exact even in bfloat16.
     scores = np.clip(np.round(2 * case["scores"]) / 2, -8, 8)
@@ -79,7 +79,7 @@ def _shift_invariant(trial: Trial) -> None:
     trial.require_law(after, trial.run(after), trial.run(before), message)
 
 
-def _finite(trial: Trial) -> None:
+def _large_scores_give_finite_weights(trial: Trial) -> None:
     case = trial.case()
     level = trial.draw.pick("added", [990, -990])
     case = trial.rounded(case.changed({"scores": case["scores"] + level}))
@@ -87,7 +87,7 @@ def _finite(trial: Trial) -> None:
         raise Violation(f"weights are not finite for scores near {level}")
 
 
-def _masked_is_zero(trial: Trial, level: float = 490, when: str = "") -> None:
+def _masked_keys_weigh_nothing(trial: Trial, level: float = 490, when: str = "") -> None:
     case = trial.case()
     if (mask := case.keywords.get("mask")) is None or mask.all():
         raise Uninformative("nothing was hidden")
@@ -98,8 +98,10 @@ def _masked_is_zero(trial: Trial, level: float = 490, when: str = "") -> None:
     require_zero_where_masked(np.nan_to_num(weights) if when else weights, mask, when)
 
 
-def _fill_is_infinite(trial: Trial) -> None:
-    _masked_is_zero(trial, trial.dtype.largest**0.8, " when the allowed scores are very negative")
+def _mask_holds_against_any_score(trial: Trial) -> None:
+    _masked_keys_weigh_nothing(
+        trial, trial.dtype.largest**0.8, " when the allowed scores are very negative"
+    )
 
 
 _MASK = [needs.takes("mask")]
@@ -114,13 +116,20 @@ COMPONENTS = [
             general.formula(
                 "SMX-1", masking.UNMASKED, masking.MASKED, VARIED, LONG, general.STRIDED
             ),
-            Check("SMX-2", _normalised, [general.ANY, VARIED, LONG], dtypes="every"),
-            Check("SMX-3", _shift_invariant, [DISTINCT], dtypes="every"),
-            Check("SMX-4", _finite, dtypes="every", effort=2),
-            Check("SMX-5", _masked_is_zero, [masking.PADDED], _MASK, dtypes="every", effort=3),
+            Check("SMX-2", _weights_sum_to_one, [general.ANY, VARIED, LONG], dtypes="every"),
+            Check("SMX-3", _shifting_a_row_changes_nothing, [DISTINCT], dtypes="every"),
+            Check("SMX-4", _large_scores_give_finite_weights, dtypes="every", effort=2),
+            Check(
+                "SMX-5",
+                _masked_keys_weigh_nothing,
+                [masking.PADDED],
+                _MASK,
+                dtypes="every",
+                effort=3,
+            ),
             general.gradients(DISTINCT, VARIED, general.STRIDED),
             masking.EMPTY_ROWS,
-            replace(masking.INFINITE_FILL, test=_fill_is_infinite, effort=3),
+            replace(masking.INFINITE_FILL, test=_mask_holds_against_any_score, effort=3),
         ],
     )
 ]

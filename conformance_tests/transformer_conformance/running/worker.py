@@ -5,6 +5,7 @@ Nothing here imports NumPy until the number of threads is set.
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -28,6 +29,7 @@ def work(connection: Connection, entered: Any, scratch: str, writes_report: bool
     threads = os.environ.get("OMP_NUM_THREADS", "1")
     os.environ.update({name: os.environ.get(name, threads) for name in _THREAD_COUNTS})
     _discard_output()
+    gc.set_threshold(20_000)  # At the usual 700, collecting takes a twentieth of the time.
     from transformer_spec import InputError
 
     try:

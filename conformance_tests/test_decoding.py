@@ -1,0 +1,41 @@
+"""The cache, beam search, checkpoint averaging and BLEU."""
+
+
+def test_cached_decoding_equals_the_full_pass(target):
+    target.satisfies("MOD-2")
+
+
+def test_beam_search_returns_the_best_finished_hypothesis(target):
+    target.satisfies("BEAM-1")
+
+
+def test_a_score_is_the_log_probability_over_the_length_penalty(target):
+    target.satisfies("BEAM-2")
+
+
+def test_only_probabilities_up_to_the_end_token_matter(target):
+    target.satisfies("BEAM-3")
+
+
+def test_a_sentence_is_stopped_at_its_own_length_limit(target):
+    target.satisfies("BEAM-4")
+
+
+def test_the_search_goes_on_while_a_live_hypothesis_can_win(target):
+    target.satisfies("BEAM-5")
+
+
+def test_ties_are_broken_by_a_fixed_rule(target):
+    target.satisfies("BEAM-6")
+
+
+def test_the_averaged_model_is_the_mean_of_each_parameter(target):
+    target.satisfies("AVG-1")
+
+
+def test_bleu_is_the_corpus_level_mean_of_four_clipped_precisions(target):
+    target.satisfies("BLEU-1")
+
+
+def test_bleu_tokenises_and_smooths_as_sacrebleu_does(target):
+    target.satisfies("BLEU-2")

@@ -1,0 +1,49 @@
+"""What today's models add to the paper's."""
+
+
+def test_consecutive_query_heads_share_a_key_head(target):
+    target.satisfies("KER-1")
+
+
+def test_a_given_scale_replaces_the_usual_one(target):
+    target.satisfies("KER-2")
+
+
+def test_alibi_lowers_each_score_by_slope_times_distance(target):
+    target.satisfies("KER-3")
+
+
+def test_a_window_shows_a_query_itself_and_the_keys_just_before(target):
+    target.satisfies("KER-4")
+
+
+def test_the_cap_bounds_the_scores_before_any_mask(target):
+    target.satisfies("KER-5")
+
+
+def test_packed_sequences_do_not_see_each_other(target):
+    target.satisfies("KER-6")
+
+
+def test_a_kernels_features_hold_together(target):
+    target.satisfies("KER-7")
+
+
+def test_rotary_positions_turn_each_pair_of_features(target):
+    target.satisfies("ROT-1")
+
+
+def test_the_rms_norm_divides_by_the_root_mean_square(target):
+    target.satisfies("RMS-1")
+
+
+def test_the_gated_network_multiplies_two_projections(target):
+    target.satisfies("GLU-1")
+
+
+def test_the_decoder_only_model_equals_the_reference(target):
+    target.satisfies("LLM-1")
+
+
+def test_reading_in_chunks_equals_reading_at_once(target):
+    target.satisfies("LLM-2")
