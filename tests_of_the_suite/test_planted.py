@@ -1,10 +1,14 @@
 """Every check can fail, and every requirement has a check."""
 
+import itertools
+
+import numpy as np
 import pytest
 
 import zoo
 from planted import EVERY_CHECK, mistakes
 from transformer_conformance import verify
+from transformer_spec import Adapter
 from transformer_spec.requirements import requirements
 
 
@@ -52,8 +56,15 @@ def test_stray_dropout_is_not_mistaken_for_a_broken_mask():
 
 
 def test_a_failure_is_shrunk():
-    report = verify(zoo.build("scale by d_k"), components=["attention"], checks=["ATT-1"])
-    (finding,) = report.components[0].findings
+    adapter, calls, first_failure = Adapter("numpy"), itertools.count(), []
+
+    @adapter.component
+    def softmax(scores):
+        """Right in the first probes and until it meets a large case, then wrong at any size."""
+        if next(calls) > 4 and min(scores.shape) > 1 and not first_failure:
+            first_failure.extend(scores.shape)
+        return np.zeros((1, *scores.shape) if first_failure else scores.shape)
+
+    (finding,) = verify(adapter, checks=["GEN-1"]).components[0].findings
     sizes = dict(pair.split("=") for pair in finding.smallest.split(":")[0].split(", "))
-    keys = sizes.get("keys", sizes.get("length"))
-    assert (sizes["batch"], sizes["heads"], keys, sizes["d_k"], sizes["d_v"]) == tuple("11221")
+    assert sum(int(sizes[axis]) for axis in ("batch", "queries", "keys")) < sum(first_failure)
