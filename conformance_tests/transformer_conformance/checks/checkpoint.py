@@ -60,9 +60,9 @@ def _formula(ref: Reference, case: Case, choices: Choices) -> Any:
 
 def _sight(trial: Trial, case: Case) -> dict[str, Array]:
     batch, length, stacks = case.size("batch"), case.size("length"), trial.choices["stacks"]
-    own = np.tri(length, k=length * (stacks == "encoder_only"), dtype=bool) & np.ones(
-        (batch, 1, 1), bool
-    )
+    own = np.ones((batch, length, length), bool)
+    if stacks != "encoder_only":
+        own = np.tril(own)
     if stacks == "both":
         return {"length": own, "source": np.repeat(real_keys(case, "source"), length, axis=1)}
     return {"length": own & real_keys(case, "length")}

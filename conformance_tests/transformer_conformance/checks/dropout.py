@@ -167,7 +167,7 @@ def _every_site_drops(trial: Trial) -> None:
         raise Uninformative("no gradient reached its parameters")
     omitted = [site for site in seen if site.startswith("the embedded") and not np.any(seen[site])]
     for site in sorted(seen, key=omitted.__contains__):
-        excuse = "many models leave out this one regulariser" * (site in omitted)
+        excuse = "many models leave out this one regulariser" if site in omitted else ""
         what = f"the output of {site} is dropped"
         _require_rate(np.array(seen[site]), case.config.dropout, what, excuse)
 

@@ -26,11 +26,11 @@ from transformer_spec.variants import Choices
 
 _TRIES, _SMALL = 4, 64
 _FOLLOWS = {"MSK-5": "MSK-4"}
-"""A law about gradients, and the law about outputs that has the same cause."""
+"""For a law about gradients, the law about outputs that the same faults break."""
 
 
 class _Impersonation(Trial):
-    """The reference with some faults stands where the implementation would."""
+    """A trial that runs a faulty reference in place of the implementation."""
 
     def __init__(self, faulty: Explanation, candidate: Candidate, *rest: Any) -> None:
         super().__init__(candidate, *rest)
@@ -53,14 +53,14 @@ class Blame:
 
     @property
     def choices(self) -> Choices:
-        """Under a wrong formula, the variants show only once the faults are known."""
+        """Its variants. If its output is wrong, these are the ones found with the faults."""
         found = (diagnosis.choices for diagnosis in self._diagnoses.values())
         return next(found, self._examination.choices)
 
     def cause(
         self, candidate: Candidate, check: Check, dtype: str | None, example: Counterexample
     ) -> Cause | None:
-        """Called once for each check that breaks."""
+        """The faults that broke this check, and the parts that hold them, if any are found."""
         with candidate.library.seeded(0):
             faults = self._faults(candidate, check, dtype, example)
         inner = list(self._findings_of_parts())
@@ -92,7 +92,7 @@ class Blame:
         return {name: part for name, part in self._examination.parts().items() if part.shown}
 
     def _findings_of_parts(self) -> Iterator[tuple[str, Finding]]:
-        """The innermost first."""
+        """Each finding of a part, with the part's name, from the innermost part outwards."""
         for name, part in self._shown_parts().items():
             yield from ((part.entry.name or name, finding) for finding in part.report().findings)
 
@@ -143,7 +143,7 @@ class Blame:
         return False
 
     def _diagnose(self, candidate: Candidate, check: Check, dtype: str | None) -> Diagnosis | None:
-        """A diagnosis stands only if the check passes against a reference with those faults."""
+        """Faults that explain the outputs, confirmed by running the check against them."""
         examination = self._examination
         # In half precision, several faults could fit the same outputs.
         precise = DTYPES[candidate.library.dtypes[0]]

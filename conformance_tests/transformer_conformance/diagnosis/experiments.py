@@ -17,7 +17,7 @@ from transformer_conformance.records.exceptions import Uninformative, Violation
 
 
 class Experiments:
-    """The `Evidence` protocol."""
+    """Follow-up experiments on a broken check. `Evidence` documents the methods."""
 
     def __init__(
         self,

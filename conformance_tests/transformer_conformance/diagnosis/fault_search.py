@@ -45,7 +45,7 @@ def diagnose(
     choices: Choices,
     parts: Sequence[Diagnosis],
 ) -> Diagnosis | None:
-    """The caller has to confirm the result on fresh cases."""
+    """Faults that reproduce a few outputs. The caller has to confirm them on fresh cases."""
     component = COMPONENTS[candidate.component.name]
     free = [name for name in free_variants(candidate, choices) if name in choices]
     searches = [
@@ -129,7 +129,7 @@ def search_faults(
 def _pruned(
     found: Diagnosis, start: Choices, fits: Callable[[Diagnosis], bool]
 ) -> Diagnosis | None:
-    """Without the faults and the variants that the outputs do not need."""
+    """The diagnosis without any fault or variant that the outputs can be explained without."""
     for fault in found.faults:
         fewer = Diagnosis(found.choices, tuple(other for other in found.faults if other != fault))
         found = fewer if fits(fewer) else found

@@ -34,7 +34,7 @@ class Explanation:
 
 
 def searchable(name: str, current: Choice) -> Sequence[Choice]:
-    """A number is fitted, not searched for, and a learned table shows in the parameters."""
+    """A variant's values to try. Numbers are fitted, and the parameters show a learned table."""
     return [value for value in VARIANTS[name].values if value != "learned"] or [current]
 
 
@@ -69,11 +69,11 @@ class Probes:
         return max(budget.worst({OUTPUT: got}).units for budget, got in budgets)
 
     def distance(self, explanation: Explanation) -> float:
-        """Far cheaper than `units`, and good enough to rank explanations."""
+        """The relative error of an explanation. It is far cheaper than `units`, and ranks them."""
         return float(np.linalg.norm(self._errors(explanation)))
 
     def first_distance(self, explanation: Explanation) -> float:
-        """On the first probe alone."""
+        """`distance`, on the first probe alone."""
         return float(np.linalg.norm(self._errors(explanation, 1)))
 
     def fit_numbers(self, explanation: Explanation, names: Sequence[str]) -> Explanation:
@@ -102,7 +102,7 @@ class Probes:
         return next((at(n) for n in rounded if self.distance(at(n)) <= good), start)
 
     def _errors(self, explanation: Explanation, count: int | None = None) -> Array:
-        """Relative to each probe's size, so that all weigh the same."""
+        """Each element's error over the norm of its output, so that all probes weigh the same."""
         oracle = Oracle(self._formula, explanation.choices, explanation.faults)
         try:
             errors = [

@@ -126,7 +126,7 @@ def _nearest(
 
 
 def _alternatives(start: Explanation, names: Sequence[str]) -> list[Explanation]:
-    """Those with the fewest changes first."""
+    """Every other choice of these variants, in order of how few of them change."""
     product = itertools.product(*(searchable(name, start.choices[name]) for name in names))
     changes = [dict(zip(names, values, strict=True)) for values in product]
     changes.sort(key=lambda change: sum(start.choices[name] != change[name] for name in names))

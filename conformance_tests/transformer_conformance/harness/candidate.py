@@ -125,7 +125,7 @@ class Candidate:
         return shape_fault(self.component.name, config, shapes, {**structure, **self.entry.settled})
 
     def takes(self, *keywords: str) -> bool:
-        """Whether it takes any of them."""
+        """Whether its call takes any of these keywords."""
         return not self.interface.keywords.isdisjoint(keywords)
 
     def build(self, config: Config) -> Block[Any]:

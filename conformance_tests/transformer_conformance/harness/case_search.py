@@ -25,10 +25,10 @@ class Counterexample:
     violation: Violation
     picks: dict[str, object]
     order: tuple[int, int]
-    """Smaller is simpler."""
+    """Ranks counterexamples: the sum of the sizes, then the sum of the draws."""
     case: Case | None = None
     errors: Array | None = None
-    """Those of the largest failing case, which shows best where they lie."""
+    """Each element's error in the largest failing case, which shows their pattern best."""
 
 
 @dataclass
@@ -38,13 +38,13 @@ class Exploration:
     uninformative: str = ""
     broken: Counterexample | None = None
     excused: Counterexample | None = None
-    """Kept aside, so that it does not hide a case that has no excuse."""
+    """A failing case outside the ordinary range. The search goes on for one inside it."""
     attempts: int = 0
     """Cases tried since the first that broke."""
 
 
 class _Enough(BaseException):
-    """Stops Hypothesis, which has no limit of its own on shrinking that is this short."""
+    """Stops Hypothesis early, since it has no setting for the number of shrinking steps."""
 
 
 def explore(

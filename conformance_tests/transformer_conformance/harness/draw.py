@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 Regime = Mapping[str, Sequence[Any]]
-"""Directs a case: for some of its labelled draws, the only options."""
+"""A strategy for cases: for some of the labelled draws, the only values that they may take."""
 
 _T = TypeVar("_T")
 
@@ -32,7 +32,7 @@ class Draw:
         self.rng = np.random.default_rng([seed, choose(99)])
 
     def confine(self, held: Regime, thrifty: bool) -> None:
-        """`held` sizes overrule all others. If `thrifty`, sizes are the usual ones or the least."""
+        """`held` sizes overrule the regime. `thrifty` allows few shapes, where each is compiled."""
         self._held, self._thrifty = held, thrifty
         self._least = thrifty and not self._regime and not self._choose(99)
 
@@ -71,6 +71,6 @@ class Draw:
 
 
 def fixed(regime: Regime) -> Draw:
-    """For a probe, which needs no search and is the same under every seed."""
+    """Draws that are the same under every seed, for a probe that needs no search."""
     rng = np.random.default_rng(0)
     return Draw(lambda options: int(rng.integers(options)), regime, 0)

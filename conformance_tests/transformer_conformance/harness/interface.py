@@ -30,7 +30,7 @@ class Interface:
 
 
 def with_signature(function: Any, positional: Sequence[str], keywords: Iterable[str] = ()) -> Any:
-    """For `read_interface` or `read_fields` to read."""
+    """Gives a function the signature that `read_interface` or `read_fields` should see."""
     own = [Parameter(n, Parameter.POSITIONAL_OR_KEYWORD) for n in positional]
     own += [Parameter(n, Parameter.KEYWORD_ONLY, default=None) for n in keywords]
     function.__signature__ = inspect.Signature(own)
@@ -42,7 +42,9 @@ def read_interface(component: str, call: Callable[..., Any], fewest: int | None)
     protocol = list(inspect.signature(PROTOCOLS[component].__call__).parameters.values())[1:]
     positional = [p.name for p in protocol if p.kind is Parameter.POSITIONAL_ONLY]
     features = [p.name for p in protocol if p.kind is Parameter.KEYWORD_ONLY]
-    wanted = f"({', '.join(positional)})" + (f" and any of {', '.join(features)}" * bool(features))
+    wanted = f"({', '.join(positional)})"
+    if features:
+        wanted += f" and any of {', '.join(features)}"
     try:
         own = list(inspect.signature(getattr(call, "forward", call)).parameters.values())
     except (TypeError, ValueError) as error:

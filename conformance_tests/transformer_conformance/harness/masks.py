@@ -44,7 +44,8 @@ class Masking:
     @classmethod
     def draw(cls, trial: Trial) -> "Masking":
         draw, takes = trial.draw, trial.candidate.takes
-        forms = ["mask"] * takes("mask") + ["flags"] * takes("key_mask", "causal")
+        taken = {"mask": takes("mask"), "flags": takes("key_mask", "causal")}
+        forms = [form for form in taken if taken[form]]
         biased = takes("float_mask") and draw.directed("finite float mask", False)
         if biased or (not forms and takes("float_mask")):
             forms = ["float_mask"]

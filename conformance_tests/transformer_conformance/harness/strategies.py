@@ -84,7 +84,7 @@ def draw_scale(trial: Trial) -> float:
 
 
 def with_blank(trial: Trial, x: Array) -> Array:
-    """If directed, the first real position holds what some code mistakes for padding."""
+    """If the regime asks, fills the first real position with what can be taken for padding."""
     if kind := trial.draw.directed("blank vector", None):
         x = x.copy()
         x[:, 0] = 0

@@ -57,7 +57,7 @@ def _tell() -> None:
 
 @contextmanager
 def step(name: str) -> Iterator[None]:
-    """A piece of work that may take the process down. If it did so before, that is its finding."""
+    """Names a piece of work. If an earlier process ended in it, raises that as a violation."""
     if name in casualties:
         raise Violation(casualties[name])
     _steps.append(name)
@@ -71,7 +71,7 @@ def step(name: str) -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hard inputs make correct code warn, and a caller's filters must not turn that to failure."""
+    """Silences warnings and logs: hard inputs make correct code warn, and that is no failure."""
     before = logging.root.manager.disable
     logging.disable()  # Some libraries log a traceback for each error, beside raising it.
     try:

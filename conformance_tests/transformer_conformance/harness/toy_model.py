@@ -12,7 +12,7 @@ from transformer_conformance.records.dtypes import FLOAT32, Array
 from transformer_spec import END
 
 DECISIVE = 30.0
-"""A logit this far from the others settles the matter."""
+"""A logit this far above or below the others makes its token certain, or impossible."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class NativePredictor:
     def __init__(self, model: ToyModel, sentences: Sequence[int], library: Library) -> None:
         self._model, self._sentences, self._library = model, sentences, library
         self.parents: list[list[int]] = []
-        """Those given to each call of `step`."""
+        """The `parents` argument of each call of `step`."""
         self.vocab_size = END + 1 + model.words
         self._rows: list[tuple[int, tuple[int, ...]]] | None = None
 

@@ -58,7 +58,7 @@ class Trial:
         return self.dtype.round(self.rng.standard_normal(shape))
 
     def shape(self, case: Case) -> tuple[int, ...]:
-        """That of the right output."""
+        """The shape of the right output."""
         if not case.output_axes:
             return self.oracle.output(case).shape
         given = {axis for axes in case.axes.values() for axis in axes}
@@ -71,7 +71,7 @@ class Trial:
         return case.judged(self.normal(*self.shape(case)))
 
     def instance(self, case: Case) -> Instance:
-        """Cases with the same size and parameters meet the same module, as a user's calls would."""
+        """The module for this case. It is reused while the size and parameters stay the same."""
         if self._instance:
             last, instance = self._instance
             if last.config == case.config and all(
@@ -103,7 +103,7 @@ class Trial:
         return not np.array_equal(self.run(case, path), self.run(case, path), equal_nan=True)
 
     def is_repeatable(self, path: Path) -> bool:
-        """Judged once, with no dropout asked for, on a case too large to repeat by chance."""
+        """Whether two calls agree, at a dropout rate of 0, on a case too large for chance."""
         known = self.candidate.repeatable
         if path not in known:
             large = Trial(self.candidate, self.oracle, self.dtype, fixed(_LARGE), self.expected)
@@ -155,7 +155,7 @@ class Trial:
         )
 
     def require_reference(self, case: Case, got: Array, message: str) -> None:
-        """The case counts only if zeros, a constant or an input handed back would fail it."""
+        """`got` equals the reference. A case that zeros or an input would pass is discarded."""
         budget = self.budget(case)
         self.require_close(budget, {OUTPUT: got}, message)
         exact = budget.exact[OUTPUT]
@@ -185,13 +185,13 @@ class Trial:
         self.require_same(case, got, before, message)
 
     def require_repeatable(self) -> None:
-        """Randomness would break every law. It is a fault of its own, which the formula reports."""
+        """Discards the case if outputs are random, which the formula's check reports instead."""
         if not self.is_repeatable(EVALUATION):
             raise Uninformative("its output is random in evaluation mode")
 
 
 class Forgiving(Trial):
-    """For code that is known to raise at some sizes: those cases do not count."""
+    """A trial that discards the cases that raise, for code known to refuse some sizes."""
 
     forgives_crashes = True
 

@@ -71,7 +71,7 @@ class JaxLibrary(NumPyLibrary):
         return not isinstance(module, Hosted) and super().has_modes(module)
 
     def overwrite(self, native: Any, values: Any) -> None:
-        """Its arrays cannot change."""
+        """Does nothing, since JAX arrays cannot change."""
 
     def differentiate(
         self, module: Any, inputs: Mapping[str, Any], call: Callable[[Mapping[str, Any]], Any]

@@ -77,7 +77,7 @@ class NumPyLibrary:
         return module
 
     def slots(self, module: Any) -> Iterator[Slot]:
-        """Those that hold arrays of real numbers."""
+        """The slots that hold arrays of real numbers."""
         for name, holder, key in walk(module):
             if isinstance(holder[key], np.ndarray) and holder[key].dtype.kind == "f":
                 yield name, holder, key

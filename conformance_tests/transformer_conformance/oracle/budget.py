@@ -15,7 +15,8 @@ _RUNS, _SECOND_LOOK_ABOVE, _SECOND_LOOK_RUNS = 8, 6, 64
 
 
 def describe_element(index: tuple[int, ...], got: float, expected: float) -> str:
-    return f"at {list(index)} " * bool(index) + f"got {got:.7g}, expected {expected:.7g}"
+    values = f"got {got:.7g}, expected {expected:.7g}"
+    return f"at {list(index)} {values}" if index else values
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,12 @@ class Budget:
         return difference
 
     def rejects(self, got: Arrays) -> bool:
-        """A first look only, to learn whether a case can tell right from wrong."""
+        """Whether `got` is outside the budget, by a quick estimate from a few noisy runs."""
         self._widen(_RUNS)
         return self._worst(got, self.exact).units > self.allowed
 
     def tolerance(self, name: str) -> Array:
-        """How far each element may be off, after the second look."""
+        """How far each element may be off, by the estimate from the most noisy runs."""
         self._widen(_RUNS)
         self._widen(_SECOND_LOOK_RUNS)
         return self.allowed * self._units[name]

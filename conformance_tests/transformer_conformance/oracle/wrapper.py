@@ -10,7 +10,7 @@ STEPS = {np.equal, np.less_equal, np.greater_equal, np.floor, np.sort, np.argsor
 
 
 class Wrapper(NDArrayOperatorsMixin):
-    """Not an ndarray subclass, which `where` and `asarray` would strip without a sound."""
+    """Not an ndarray subclass, which `where` and `asarray` would silently strip."""
 
     value: Any
 

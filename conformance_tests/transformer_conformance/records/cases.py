@@ -46,7 +46,7 @@ class Case:
         return int(next(self[n].shape[a.index(axis)] for n, a in self.axes.items() if axis in a))
 
     def changed(self, values: Mapping[str, Any]) -> "Case":
-        """With some arguments, keywords or parameters replaced."""
+        """A copy with some arguments, keywords or parameters replaced."""
 
         def update(group: Mapping[str, Any]) -> dict[str, Any]:
             return {name: values.get(name, old) for name, old in group.items()}
@@ -59,7 +59,7 @@ class Case:
         )
 
     def take(self, axis: str, indices: Sequence[int] | Array) -> "Case":
-        """With `indices` chosen along `axis` in every array that has it."""
+        """A copy with `indices` chosen along `axis` in every array that has it."""
         return self.changed(
             {name: take(self[name], axes, axis, indices) for name, axes in self.axes.items()}
         )

@@ -30,7 +30,7 @@ class Raised(Violation):
 
     @property
     def is_fatal(self) -> bool:
-        """No way of calling it excuses an attempt to end the process."""
+        """Whether it called `exit()`, which no way of calling it excuses."""
         return isinstance(self.__cause__, SystemExit)
 
 

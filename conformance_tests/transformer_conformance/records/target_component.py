@@ -17,7 +17,7 @@ class TargetComponent:
     make: Callable[..., Any] | Exception
     """What an adapter's function is, or the `Unverifiable` or `Violation` that binding met."""
     dtypes: tuple[str, ...] = ()
-    """Those that it claims."""
+    """The dtypes that it claims to support."""
 
     name: str = ""
     """The class or function that was bound. An adapter's component has none."""
@@ -26,7 +26,7 @@ class TargetComponent:
     settled: Choices = field(default_factory=dict)
     """The variants that its name or its way of being called settles."""
     heads: int = 1
-    """How many it has, if it is not told."""
+    """Its number of heads, if its builder does not take one."""
     unmatched: str = ""
     """Why its weights do not have the spec's names, so that only the laws can run."""
     flaw: str = ""
