@@ -83,3 +83,11 @@ def test_nothing_is_overwritten_and_a_later_format_is_refused(tspec):
     assert "is not an empty folder" in tspec("vectors", "vectors")[2]
     Path("vectors/manifest.json").write_text('{"format_version": 2}')
     assert "its format is version 2" in tspec("vectors", "vectors", "--judge", ".")[2]
+
+
+def test_vectors_fill_the_working_folder_and_a_deep_manifest_is_refused(tspec):
+    assert tspec("vectors", ".", "--component", "softmax")[0] == 0
+    assert (Path("manifest.json").exists(), list(Path().glob(".*"))) == (True, [])
+    Path("manifest.json").write_text("[" * 10**5)
+    status, _, said = tspec("vectors", ".", "--judge", ".")
+    assert (status, "is no manifest" in said) == (2, True)

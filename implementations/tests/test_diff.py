@@ -126,6 +126,17 @@ def test_a_clean_model_stays_within_the_budget(tspec, trained, dtype):
     assert tspec("diff", trained, "dump")[0] == 0
 
 
+def test_a_pass_says_what_it_was_compared_with_and_what_was_assumed(trained):
+    model, _ = RunFolder(trained).load()
+    found = diff(model, SOURCE, TARGET, expect={"norm_placement": "post"})
+    assert found.assumed["declared"] == {"norm_placement": "post"}
+    assert found.assumed["observed"] == {"heads": model.config.heads}
+    assert found.assumed["default"]["activation"] == "relu"
+    for words in ("on the port's own weights", "activation=relu", "ported from was not run"):
+        assert words in str(found)
+    assert diff(model, SOURCE, TARGET, expect={"activation": "gelu"}).first.endswith("forward")
+
+
 def test_a_live_model_is_judged_as_it_is_and_not_as_its_class(trained):
     model, _ = RunFolder(trained).load()
     BY_D_MODEL(model.decoder[0], "cross_attention")

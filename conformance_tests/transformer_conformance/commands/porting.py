@@ -59,11 +59,13 @@ def diff(
         str, Argument(help="Weights under the spec's names, a run folder, or file.py:instance.")
     ],
     activations: Annotated[Path | None, Argument(help="What the port computed from them.")] = None,
-    heads: Annotated[int | None, Option(min=1, help="Needed beside a file of weights.")] = None,
+    heads: Annotated[
+        int | None, Option(min=1, help="The original's; needed beside a file of weights.")
+    ] = None,
     dtype: Annotated[str | None, Option(help="What it computes in, if not the file's.")] = None,
     expect: Expect = None,
 ) -> None:
-    """Name the first sub-layer at which a port with real weights leaves the error budget."""
+    """Name the first sub-layer at which a port departs from the reference, on its own weights."""
     from transformer_conformance.porting.divergence import compare
     from transformer_conformance.porting.files import read_arrays
     from transformer_conformance.porting.live import diff as diff_live
@@ -85,7 +87,7 @@ def diff(
         kinds = [x.dtype.name for x in dumped.values() if x.dtype.name in DTYPES] or ["float32"]
         require_known("dtype", [dtype] if dtype else [], DTYPES)
         coarsest = max(kinds, key=lambda name: DTYPES[name].roundoff)
-        found = compare(weights, dumped, heads, DTYPES[dtype or coarsest], declared)
+        found = compare(weights, dumped, heads, DTYPES[dtype or coarsest], declared, {})
     print(found)
     raise typer.Exit(found.exit_code)
 
@@ -93,5 +95,5 @@ def diff(
 def _heads_of_run(path: Path) -> int | None:
     try:
         return int(json.loads((path / "config.json").read_bytes())["model"]["heads"])
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None

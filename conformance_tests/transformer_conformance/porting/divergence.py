@@ -23,6 +23,18 @@ from transformer_spec.variants import VARIANTS, Choices
 
 IDS = {"encoder": "source", "decoder": "decoder_input"}
 
+_ORIGINS = {
+    "declared": "as you declared",
+    "observed": "as found in the port itself",
+    "default": "as the spec's default",
+}
+_COMPARED = "compared with: the spec's reference, run on the port's own weights"
+_LIMIT = (
+    "The model that this was ported from was not run. A weight that was loaded wrongly, or an\n"
+    "assumption above that the original does not share, goes unseen: state the original's with\n"
+    "--heads and --expect, and compare the two models' logits."
+)
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -30,6 +42,8 @@ class Divergence:
 
     dtype: str
     budgets: Mapping[str, float]
+    assumed: Mapping[str, Choices] = field(default_factory=dict)
+    """The heads and variants that the reference had: `declared`, `observed` and `default` ones."""
     detail: str = ""
     faults: tuple[str, ...] = ()
     variants: Choices = field(default_factory=dict)
@@ -49,21 +63,29 @@ class Divergence:
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
+        yield _COMPARED
+        for origin, choices in self.assumed.items():
+            if choices:
+                listed = ", ".join(f"{name}={value}" for name, value in choices.items())
+                yield f"assumed, {_ORIGINS[origin]}: {listed}"
+        yield ""
         width = max(map(len, self.budgets))
         for name, used in self.budgets.items():
-            yield f"{name:<{width}}  {used:>12,.2f} × budget" + "  DIVERGES" * (used > 1)
-        yield from [f"not judged, for want of activations: {', '.join(self.unjudged)}"] * bool(
-            self.unjudged
-        )
+            line = f"{name:<{width}}  {used:>12,.2f} × budget"
+            yield f"{line}  DIVERGES" if used > 1 else line
+        if self.unjudged:
+            yield f"not judged, for want of activations: {', '.join(self.unjudged)}"
         if not self.first:
-            yield f"\nnone of these leaves the {self.dtype} budget"
+            yield f"\nunder those assumptions, these stages are within the {self.dtype} budget"
+            yield _LIMIT
             return
         yield f"\nfirst to leave the {self.dtype} budget: {self.first}, {self.detail}"
         for fault in map(FAULTS.__getitem__, self.faults):
             yield f"  cause    {fault.cause} [{fault.id}]\n  remedy   {fault.remedy}"
         if self.variants:
             flags = " ".join(f"--expect {name}={value}" for name, value in self.variants.items())
-            yield f"  variant  it matches{' beside that' * bool(self.faults)} with {flags}"
+            matches = "it matches beside that" if self.faults else "it matches"
+            yield f"  variant  {matches} with {flags}"
 
 
 def compare(
@@ -72,15 +94,26 @@ def compare(
     heads: int,
     dtype: DType,
     declared: Choices,
+    observed: Choices,
 ) -> Divergence:
-    """Stages without an activation are judged together with the next that has one."""
+    """Stages without an activation are judged together with the next that has one.
+
+    `observed` is what the port showed of itself. It has `heads` if the user did not give them.
+    """
     every = list(stages(weights))
     config = _config(weights, every, heads)
     _require_activations(activations, every, config)
-    choices = variants_of("transformer", config, weights) | dict(declared)
+    evident = variants_of("transformer", config, weights)
+    choices = {n: v for n, v in {**evident, **observed, **declared}.items() if n != "heads"}
+    unusual = {name: value for name, value in evident.items() if value != VARIANTS[name].default}
+    assumed = _assumptions(heads, declared, {**unusual, **observed})
     weights = {name: dtype.round(x.astype(float)) for name, x in weights.items()}
     budgets: dict[str, float] = {}
-    result, pending, given = Divergence(dtype.name, budgets), list[Stage](), dict[str, Any]()
+    result, pending, given = (
+        Divergence(dtype.name, budgets, assumed),
+        list[Stage](),
+        dict[str, Any](),
+    )
     for stage in every:
         if pending and pending[-1].stack != stage.stack:
             raise InputError(f"the activations need {pending[-1].name}, which the decoder reads")
@@ -107,6 +140,22 @@ def compare(
                 )
                 result = _explained(replace(result, detail=str(worst)), found, choices)
     return replace(result, unjudged=tuple(stage.name for stage in pending))
+
+
+def _assumptions(heads: int, declared: Choices, observed: Choices) -> dict[str, Choices]:
+    if "heads" not in observed:
+        declared = {"heads": heads, **declared}
+    free = COMPONENTS["transformer"].searches[0].variants  # The others are those of the loss.
+    found = {
+        name: value
+        for name, value in observed.items()
+        if name in ("heads", *free) or value != VARIANTS[name].default
+    }
+    return {
+        "declared": declared,
+        "observed": {name: value for name, value in found.items() if name not in declared},
+        "default": {n: VARIANTS[n].default for n in free if n not in {*declared, *observed}},
+    }
 
 
 def _explained(result: Divergence, found: Diagnosis | None, choices: Choices) -> Divergence:

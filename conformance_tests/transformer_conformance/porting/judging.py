@@ -75,7 +75,7 @@ def _read(folder: Path) -> tuple[DType, list[_Vector]]:
         return DTYPES[manifest["dtype"]], [_vector(folder, r) for r in manifest["cases"]]
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{path} is no manifest of test vectors: {cause}") from error
 

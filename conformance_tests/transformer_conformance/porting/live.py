@@ -20,7 +20,7 @@ from transformer_conformance.records.exceptions import Violation
 from transformer_conformance.records.settings import Settings
 from transformer_conformance.running.runner import Run
 from transformer_spec import END, Block, InputError
-from transformer_spec.variants import VARIANTS, Choices, parse_choices
+from transformer_spec.variants import Choices, parse_choices
 
 
 def diff(
@@ -35,13 +35,14 @@ def diff(
     """
     if not hasattr(model, "named_modules") or isinstance(model, type):
         raise InputError(f"a live model is an instance of nn.Module, not {type(model).__name__}")
-    library, heads = load_library("torch", None), heads or _heads(model)
+    counted = {} if heads else {"heads": _heads(model)}
+    library, heads = load_library("torch", None), heads or counted["heads"]
     block, norms, choices = (_as_named if "embedding.table" in model.state_dict() else _bound)(
         model, heads
     )
     assert block.weights
     weights = {name: library.numpy(x) for name, x in block.weights().items()}
-    choices = {**choices, **parse_choices(expect)}
+    declared, observed = parse_choices(expect), {**counted, **choices}
     stacks = dict.fromkeys(stage.stack for stage in stages(weights))
     inputs = [IDS[stack] for stack in stacks]
     rng, size = np.random.default_rng(0), len(weights["embedding.table"])
@@ -62,7 +63,7 @@ def diff(
 
     modes = {part: part.training for part in model.modules()}
     with ExitStack() as hooks:
-        for name, (path, before) in _taps(weights, norms, choices).items():
+        for name, (path, before) in _taps(weights, norms, {**observed, **declared}).items():
             part = model.get_submodule(path)
             hook = partial(lambda name, _, *arrays: record(name, arrays[-1]), name)
             hooks.enter_context(
@@ -77,7 +78,7 @@ def diff(
             for part, training in modes.items():
                 part.training = training
     record(list(stages(weights))[-1].name, output)
-    return compare(weights, seen, heads, DTYPES[library.dtype_name(first)], choices)
+    return compare(weights, seen, heads, DTYPES[library.dtype_name(first)], declared, observed)
 
 
 _Opened = tuple[Block[Any], Mapping[str, str], Choices]
@@ -107,7 +108,7 @@ def _bound(model: Any, heads: int) -> _Opened:
         block, norms = found.entry.adopt(model, heads)
     except (Mismatch, Violation) as error:
         raise InputError(f"cannot bind {name}: {error}; dump its activations") from error
-    return block, norms, {n: value for n, value in choices.items() if value != VARIANTS[n].default}
+    return block, norms, choices
 
 
 def _heads(model: Any) -> int:

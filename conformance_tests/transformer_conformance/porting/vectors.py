@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -23,7 +22,8 @@ from transformer_conformance.records.cases import Case
 from transformer_conformance.records.dtypes import Array, DType
 from transformer_conformance.records.exceptions import Uninformative
 from transformer_conformance.records.target_component import TargetComponent
-from transformer_spec import SPEC_VERSION, Block, Config, InputError, parameter_shapes
+from transformer_spec import SPEC_VERSION, Block, Config, parameter_shapes
+from transformer_spec.new_folder import new_folder
 from transformer_spec.protocols import PROTOCOLS
 
 FORMAT_VERSION = 1
@@ -38,13 +38,9 @@ _TRIES, _MOST_ELEMENTS = 3, 40_000
 
 
 def write_vectors(folder: Path, components: Sequence[str], dtype: DType, seed: int) -> int:
-    """Returns the number of cases. The folder appears whole, or not at all."""
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not an empty folder; choose another")
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    """Returns the number of cases. The folder gets all of them, or none."""
     records = []
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, quiet():
-        (new := Path(scratch, "vectors")).mkdir()
+    with new_folder(folder) as new, quiet():
         for component in components:
             for number, (requirement, trial, case) in enumerate(_cases(component, dtype, seed), 1):
                 name = f"{component}-{number:02}"
@@ -54,7 +50,6 @@ def write_vectors(folder: Path, components: Sequence[str], dtype: DType, seed: i
         versions = {"format_version": FORMAT_VERSION, "spec_version": SPEC_VERSION}
         manifest = {**versions, "dtype": dtype.name, "seed": seed, "cases": records}
         (new / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
-        new.replace(folder)
     return len(records)
 
 
