@@ -18,6 +18,7 @@ from transformer_torch import Translator
 from transformer_torch.recipe import RECIPES
 from transformer_torch.run_folder import RunFolder
 from transformer_torch.training import loop, monitor
+from transformer_torch.vocabulary import Vocabulary
 
 TESTS = Path(__file__).parent
 SETTINGS = toy_corpus.SETTINGS.replace("dropout = 0.0", "dropout = 0.1") + (
@@ -65,7 +66,7 @@ def test_a_failure_at_any_write_loses_nothing(train, monkeypatch):
         fsync(descriptor)
 
     monkeypatch.setattr(os, "fsync", filling)
-    for attempt in (*range(10), *[1, 2, 3, 4, 5] * 10):
+    for attempt in (*range(11), *[1, 2, 3, 4, 5] * 10):
         room = attempt
         status, said = train("broken")
         if status == 0:
@@ -187,3 +188,61 @@ def test_two_processes_give_the_weights_of_one(tspec, files):
     assert logged("two", "target_tokens") == logged("one", "target_tokens")
     one, two = (load_file(f"{run}/model.safetensors") for run in ("one", "two"))
     torch.testing.assert_close(two, one)
+
+
+@pytest.mark.parametrize("rate", ["1e12", "1e30"])
+def test_a_run_that_diverged_takes_a_lower_rate(train, rate):
+    train("unbroken")
+    Path("high.toml").write_text(SETTINGS.replace("0.01", rate))
+    for _ in range(2):
+        status, said = train("run", "--config", "high.toml")
+        assert (status, "lower peak_rate from 1e+" in said) == (2, True), said
+    assert (train("run")[0], weights("run")) == (0, weights("unbroken"))
+    Path("low.toml").write_text(SETTINGS.replace("0.01", "0.001"))
+    assert "peak_rate is 0.01, not 0.001" in train("run", "--config", "low.toml")[1]
+
+
+def test_a_run_that_diverged_late_keeps_its_progress(train, monkeypatch):
+    at_update(monkeypatch, 25, lambda o: o[0].param_groups[0]["params"][1].data.fill_(torch.nan))
+    assert train("run")[0] == 2
+    Path("low.toml").write_text(SETTINGS.replace("0.01", "0.005"))
+    status, said = train("run", "--config", "low.toml")
+    assert (status, "from step 20" in said, max(logged("run", "rate")[-2:]) < 0.005) == (
+        0,
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize("stop", [25, None])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 999)])
+def test_lost_weights_are_restored(train, tspec, monkeypatch, stop, damage):
+    train("unbroken")
+    at_update(monkeypatch, stop, lambda _: signal.raise_signal(signal.SIGTERM))
+    train("run")
+    damage(Path("run/model.safetensors"))
+    assert "`tspec train` command to restore it" in tspec("translate", "run")[2]
+    status, said = train("run")
+    assert (status, "restored" in said, weights("run")) == (0, True, weights("unbroken"))
+
+
+def test_a_torn_log_loses_only_its_torn_lines(tspec, files):
+    command = "train", *files, "--out", "run", "--max-steps"
+    tspec(*command, 4)
+    first, _, *rest = Path("run/log.jsonl").read_bytes().splitlines(keepends=True)
+    Path("run/log.jsonl").write_bytes(b"".join([first, b'{"st\0\0\xff\n7\n', *rest, b'{"step']))
+    assert (tspec(*command, 8)[0], logged("run", "step")) == (0, [1, 4, 8])
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_another_tokenizer_of_the_same_size_is_refused(train, tspec, has_checksum):
+    train("run", "--vocab-size", 40)
+    record = json.loads(Path("run/config.json").read_text())
+    if not has_checksum:
+        del record["tokenizer_sha256"]
+    Path("run/config.json").write_text(json.dumps(record))
+    assert Translator.load("run").translate([""]) == [""]
+    other = Vocabulary.learn(["un deux trois quatre cinq six sept huit neuf dix"], 40)
+    Path("run/tokenizer.model").write_bytes(other.serialised)
+    for status, said in (tspec("translate", "run")[::2], train("run", "--vocab-size", 40)):
+        assert (status, "not the tokenizer that this model was trained with" in said) == (2, True)

@@ -125,6 +125,7 @@ def test_bad_training_input_gets_a_message_and_writes_nothing(tspec, files, opti
         ("config.json", b'{"model_type": "bart"}', "is not from a run of tspec train"),
         ("config.json", b'{"format_version": 99}', "its format is version 99"),
         ("config.json", b"[", "cannot use run/config.json"),
+        pytest.param("config.json", b"[" * 10**5, "cannot use run/config.json", id="deep"),
         ("tokenizer.model", b"junk", "cannot use run/tokenizer.model"),
         ("model.safetensors", b"junk", "cannot use run/model.safetensors"),
     ],

@@ -43,7 +43,7 @@ def test_batches_hold_every_usable_pair_once_and_respect_the_limit(tmp_path):
 
 def test_the_vocabulary_is_learned_from_the_whole_length_of_a_long_file(tmp_path):
     (path := tmp_path / "numbers").write_text("\n".join(map(str, range(10_000))))
-    sample = [int(source) for source, _ in survey((path, path), 400)[1]]
+    sample = [int(source) for source, _ in survey((path, path), 400, 256)[1]]
     assert len(set(sample)) == 400
     assert np.histogram(sample, 4, (0, 10_000))[0].min() > 70
 

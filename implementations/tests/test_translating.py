@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings, strategies
 from safetensors.numpy import load_file
 
 import toy_corpus
@@ -17,9 +16,7 @@ from transformer_spec import END, START, InputError
 from transformer_torch import Translator
 from transformer_torch.decoding.search import Search, beam_search
 from transformer_torch.model import Transformer
-from transformer_torch.splitting import split
 from transformer_torch.text import LONGEST_LINE, windows
-from transformer_torch.vocabulary import Vocabulary
 
 # Longer than anything in training, so that the model is unsure and the search matters.
 HARD = [" ".join(pair) for pair in zip(*[iter(toy_corpus.pairs(24, 9)[0])] * 2, strict=True)]
@@ -131,26 +128,6 @@ def test_a_long_line_is_translated_in_pieces(run):
     scores = [option.score for option in next(translator.n_best([line], 3))]
     assert len(scores) == 3
     assert scores == sorted(scores, reverse=True)
-
-
-WORDS = Vocabulary.learn(["a bb ccc. dd! 猫 。 「 犬 」"], 22)
-
-
-@settings(derandomize=True, database=None, deadline=None)
-@given(strategies.text("abcd.! 猫。」☃", max_size=60), strategies.integers(2, 12))
-def test_pieces_fit_and_hold_every_token(text, longest):
-    (ids,) = WORDS.encode([text])
-    pieces = split(ids, longest, WORDS)
-    assert all(1 < len(piece) <= longest and piece[-1] == END for piece in pieces)
-    assert [token for piece in pieces for token in piece[:-1]] == ids[:-1]
-
-
-@pytest.mark.parametrize(
-    "sentences", [["a bb.", "ccc dd!", "a"], ["猫。", "「犬。」", "猫猫猫猫。"]]
-)
-def test_pieces_are_sentences(sentences):
-    (ids,) = WORDS.encode([(" " * sentences[0].isascii()).join(sentences)])
-    assert [WORDS.decode(piece) for piece in split(ids, len(ids) - 1, WORDS)] == sentences
 
 
 @pytest.mark.parametrize(

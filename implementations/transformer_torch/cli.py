@@ -10,8 +10,8 @@ from typing import Annotated, Any, cast
 from typer import Argument, Option
 
 from transformer_spec.errors import InputError, extras
-from transformer_spec.report_file import check_report_path
 from transformer_torch.memory import keep_freed_memory
+from transformer_torch.pairing import require_two_sides
 from transformer_torch.recipe import resolve
 from transformer_torch.text import read_pairs, windows
 
@@ -26,6 +26,7 @@ BatchSize = Annotated[int | None, Option(min=1, help="The most sentences searche
 Int8 = Annotated[
     bool, Option("--int8", help="Quantise for the CPU: faster, and slightly different.")
 ]
+Split = Annotated[bool, Option(help="Translate a paragraph sentence by sentence.")]
 Pair = tuple[Path, Path]
 
 
@@ -74,10 +75,11 @@ def translate(
     ] = None,
     stop_early: StopEarly = None,
     batch_size: BatchSize = None,
+    split: Split = True,
     int8: Int8 = False,
     device: Device = None,
 ) -> None:
-    """Translate standard input, one sentence a line, to standard output."""
+    """Translate each line of standard input to standard output."""
     with extras():
         from transformer_torch import translator
     options: dict[str, Any] = {
@@ -85,6 +87,7 @@ def translate(
         "alpha": alpha,
         "stop_early": stop_early,
         "batch_size": batch_size,
+        "split": split,
     }
     keep_freed_memory()
     model = translator.Translator.load(run, device, int8=int8)
@@ -107,19 +110,22 @@ def evaluate(
     alpha: Alpha = 0.6,
     stop_early: StopEarly = None,
     batch_size: BatchSize = None,
+    split: Split = True,
     int8: Int8 = False,
     device: Device = None,
 ) -> None:
     """Translate a test set and score it with sacreBLEU's BLEU and chrF."""
     with extras():
         from transformer_torch import scoring, translator
-    check_report_path(json_file, '"bleu":')
+    scoring.check_scores_path(json_file)
     scorer = scoring.Scorer(tokenize)
-    sources, references = zip(*read_pairs(*test), strict=True)
+    pairs = list(read_pairs(*test))
+    require_two_sides(test, pairs)
+    sources, references = zip(*pairs, strict=True)
     keep_freed_memory()
     model = translator.Translator.load(run, device, int8=int8)
     hypotheses = model.translate(
-        sources, beam=beam, alpha=alpha, stop_early=stop_early, batch_size=batch_size
+        sources, beam=beam, alpha=alpha, stop_early=stop_early, batch_size=batch_size, split=split
     )
     scores = scorer(hypotheses, [references])
     print(f"BLEU {scores.bleu:.2f}  {scores.signature}")
@@ -135,12 +141,13 @@ def attend(
 ) -> None:
     """Translate a sentence, and draw the attention of every layer and head."""
     with extras():
-        from transformer_torch import drawing, storage, translator
+        from transformer_torch import drawing, seal, storage, translator
 
         if (suffix := out.suffix.lower()) not in (".png", ".svg", ".pdf"):
             raise InputError(f"{out}: name the picture .png, .svg or .pdf")
         if not out.parent.is_dir():
             raise InputError(f"{out.parent}: no such folder")
+        seal.require_replaceable(out)
         translation, kinds = drawing.attention_of(translator.Translator.load(run, "cpu"), sentence)
         storage.write(out, [drawing.draw(kinds, suffix[1:])])
     print(translation)

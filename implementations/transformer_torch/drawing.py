@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from transformer_spec import END, START, InputError
-from transformer_torch import kernels
+from transformer_torch import kernels, seal
 from transformer_torch.batching import Array
 from transformer_torch.decoding.search import Search
 from transformer_torch.model import Transformer
+from transformer_torch.text import shown
 from transformer_torch.translator import Translator
 
 LONGEST = 64
@@ -53,9 +54,15 @@ class _Recorder(TorchFunctionMode):
 def attention_of(translator: Translator, sentence: str) -> tuple[str, list[Attention]]:
     """The translation, and each kind of attention. A decoder row bears what it predicts."""
     vocabulary = translator.vocabulary
-    (source,) = vocabulary.encode([sentence])
-    if len(source) > LONGEST or not translator.takes_whole(sentence):
-        raise InputError(f"give one sentence of 1 to {LONGEST} tokens; this has {len(source) - 1}")
+    (passages,) = translator.passages.of([sentence])
+    pieces = [ids for passage in passages for ids in passage.pieces]
+    if carried := [text for passage in passages for _, text in passage.reading.carried]:
+        raise InputError(f"the model cannot read {shown(' '.join(carried))}")
+    if not 0 < (tokens := sum(len(ids) - 1 for ids in pieces)) <= LONGEST:
+        raise InputError(f"give one sentence of 1 to {LONGEST} tokens; this has {tokens}")
+    if len(pieces) > 1:
+        raise InputError(f"give one sentence; this would be translated in {len(pieces)} parts")
+    (source,) = pieces
     ((best,),) = translator.search([source], Search(), size=1)
     target = [*best.tokens, END][: translator.model.config.max_length]
     model, given = translator.model, [START, *target[:-1]]
@@ -90,9 +97,12 @@ def draw(kinds: list[Attention], file_format: str) -> bytes:
         for part, kind, height in zip(parts[:, 0], kinds, heights, strict=True):
             _draw_kind(part, kind, size[0], height)
         figure.savefig(
-            picture := io.BytesIO(), format=file_format, dpi=min(100, _MOST_PIXELS / max(size))
+            picture := io.BytesIO(),
+            format=file_format,
+            dpi=min(100, _MOST_PIXELS / max(size)),
+            metadata={"Software" if file_format == "png" else "Creator": seal.BLANK},
         )
-    return picture.getvalue()
+    return seal.seal(picture.getvalue())
 
 
 def _draw_kind(part: SubFigure, kind: Attention, width: float, height: float) -> None:

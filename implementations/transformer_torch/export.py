@@ -1,6 +1,5 @@
 """A run as a CTranslate2 model."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from ctranslate2.specs import TransformerSpec
 from torch import Tensor
 
 from transformer_spec import END, START, InputError
+from transformer_spec.new_folder import new_folder
 from transformer_torch.architectures import Model
 from transformer_torch.model import Transformer
 from transformer_torch.vocabulary import Vocabulary
@@ -26,11 +26,7 @@ def export(model: Model, vocabulary: Vocabulary, out: Path) -> float:
         raise InputError(f"CTranslate2 runs only Transformers, and this is {config.architecture}")
     if not config.d_k == config.d_v == config.d_model / config.heads:
         raise InputError("CTranslate2 needs d_k = d_v = d_model / heads, and this model differs")
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder; choose another --out")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
-        (folder := Path(scratch, "model")).mkdir()
+    with new_folder(out) as folder:
         _specification(model, vocabulary).save(str(folder))
         (folder / "tokenizer.model").write_bytes(vocabulary.serialised)
         difference = _difference(model, vocabulary, folder)
@@ -39,7 +35,6 @@ def export(model: Model, vocabulary: Vocabulary, out: Path) -> float:
                 f"CTranslate2 {ctranslate2.__version__} gives log-probabilities that differ from "
                 f"ours by {difference:.2g}, so nothing was written"
             )
-        folder.replace(out)
     return difference
 
 

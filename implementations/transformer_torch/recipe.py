@@ -38,6 +38,9 @@ class Recipe:
             require_count(name, getattr(self, name), least=0)
         if self.max_steps is not None or self.max_minutes is None:
             require_count("max_steps", self.max_steps)
+        for name, value in vars(self).items():
+            if isinstance(value, int) and value >= 2**64:
+                raise InputError(f"{name} must be below 2⁶⁴, got {value}")
         for name in ("max_minutes", "peak_rate"):
             value = getattr(self, name)
             if value is not None and not (type(value) in (int, float) and 0 < value < math.inf):
@@ -48,6 +51,11 @@ class Recipe:
             require_flag(name, getattr(self, name))
         for name, choices in _CHOICES.items():
             require_choice(name, getattr(self, name), choices)
+
+
+def peak_rate(recipe: Recipe, d_model: int) -> float:
+    """By default, the height of equation 3."""
+    return float(recipe.peak_rate or (d_model * recipe.warmup) ** -0.5)
 
 
 BUDGET = frozenset({"max_steps", "max_minutes"})
@@ -124,7 +132,7 @@ def resolve(preset: str, file: Path | None = None, **options: Any) -> Request:
 def _read_tables(file: Path) -> dict[str, Any]:
     try:
         tables = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid TOML: {error}") from error
     for name, table in tables.items():
         if name not in ("model", "recipe") or not isinstance(table, dict):

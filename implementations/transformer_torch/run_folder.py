@@ -1,6 +1,7 @@
 """The folder that training writes and translation reads."""
 
 import json
+import operator
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,10 +11,13 @@ from pathlib import Path
 import filelock
 from torch import Tensor
 
-from transformer_spec import Config, InputError
-from transformer_torch import storage
+from transformer_spec import UNKNOWN, Config, InputError
+from transformer_torch import capacity, storage
 from transformer_torch.architectures import Model, build
 from transformer_torch.recipe import Recipe
+from transformer_torch.text import normalise
+from transformer_torch.training.corpus import Corpus
+from transformer_torch.training_lines import SAMPLE_LINES, TrainingLines
 from transformer_torch.vocabulary import Vocabulary
 
 FORMAT_VERSION = 3
@@ -21,13 +25,14 @@ FORMAT_VERSION = 3
 
 @dataclass(frozen=True)
 class Settings:
-    """What `config.json` holds. Version 1 has neither of the last two, and cannot be continued."""
+    """What `config.json` holds. Version 1 has only the first two, and cannot be continued."""
 
     model: Config
     recipe: Recipe
     requested_vocab_size: int | None = None
     texts: Mapping[str, str] | None = None
     """The SHA-256 of the training pairs and of the validation pairs."""
+    tokenizer_sha256: str | None = None
 
     @property
     def longest(self) -> int:
@@ -44,9 +49,13 @@ class Series:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08}.safetensors"
 
+    @staticmethod
+    def step(path: Path) -> int:
+        return int(path.stem.removeprefix("step-"))
+
     def paths(self) -> list[Path]:
         """Oldest first."""
-        return sorted(self.folder.glob("step-*.safetensors"))
+        return sorted(self.folder.glob(f"step-{'[0-9]' * 8}.safetensors"))
 
     def save(
         self, step: int, tensors: Mapping[str, Tensor], keep: int, notes: object = None
@@ -69,7 +78,10 @@ class RunFolder:
         self.config = path / "config.json"
         self.tokenizer = path / "tokenizer.model"
         self.weights = path / "model.safetensors"
+        self.lines = path / "lines.json"
         self.log = path / "log.jsonl"
+        self.diverged = path / ".diverged"
+        """It exists from a loss that is not finite until the run has got going again."""
         self.corpus = path / "corpus"
         self.checkpoints = Series(path / "checkpoints")
         self.states = Series(path / "resume")
@@ -96,7 +108,7 @@ class RunFolder:
             lock.release()
             if not self.config.exists():
                 shutil.rmtree(self.corpus, ignore_errors=True)
-                for name in (self.tokenizer.name, ".lock", ".preparing"):
+                for name in (self.tokenizer.name, self.lines.name, ".lock", ".preparing"):
                     (self.path / name).unlink(missing_ok=True)
                 if not existed:
                     self.path.rmdir()
@@ -123,27 +135,64 @@ class RunFolder:
                 Config(**record["model"]),
                 Recipe(**record["recipe"]),
                 record.get("requested_vocab_size"),
-                record.get("texts"),
+                dict(texts) if (texts := record.get("texts")) else None,
+                record.get("tokenizer_sha256"),
             )
 
-    def vocabulary(self, config: Config) -> Vocabulary:
+    def vocabulary(self, settings: Settings) -> Vocabulary:
         with storage.reading(self.tokenizer):
             vocabulary = Vocabulary(self.tokenizer.read_bytes())
-            if len(vocabulary) != config.vocab_size:
-                raise ValueError(
-                    f"it has {len(vocabulary)} pieces, and the model {config.vocab_size}"
-                )
+            if len(vocabulary) != (size := settings.model.vocab_size):
+                raise ValueError(f"it has {len(vocabulary)} pieces, and the model {size}")
+            if not self._was_trained_with(vocabulary, settings):
+                raise ValueError("it is not the tokenizer that this model was trained with")
         return vocabulary
+
+    def _was_trained_with(self, vocabulary: Vocabulary, settings: Settings) -> bool:
+        if settings.tokenizer_sha256:
+            return vocabulary.sha256 == settings.tokenizer_sha256
+        # Another tokenizer reads the stored ids as text that it would itself cut differently.
+        stored = [ids for pair in self._sample(settings, 100) for ids in pair if UNKNOWN not in ids]
+        again = vocabulary.encode(list(map(vocabulary.decode, stored)))
+        return sum(map(operator.eq, stored, again)) >= 0.9 * len(stored)
+
+    def training_lines(self, settings: Settings, vocabulary: Vocabulary) -> TrainingLines:
+        """As recorded; a run from before the record was kept is measured on its tokenised text."""
+        if not self.lines.exists():
+            return self.measure_lines(settings, vocabulary)
+        with storage.reading(self.lines):
+            return TrainingLines.from_json(self.lines.read_bytes())
+
+    def measure_lines(self, settings: Settings, vocabulary: Vocabulary) -> TrainingLines:
+        pairs = self._sample(settings, SAMPLE_LINES)
+        lines = [normalise(vocabulary.decode(source)) for source, _ in pairs]
+        return TrainingLines.of(lines) if lines else TrainingLines()
+
+    def _sample(self, settings: Settings, count: int) -> list[tuple[list[int], list[int]]]:
+        folder = self.corpus / "train"
+        return Corpus(folder, settings.longest).sample(count) if Corpus.is_whole(folder) else []
 
     def load(self) -> tuple[Model, Vocabulary]:
         if not self.path.is_dir():
             raise InputError(f"{self.path} is not a run folder: there is no such folder")
-        for file in (self.config, self.tokenizer, self.weights):
+        for file in (self.config, self.tokenizer):
             if not file.is_file():
                 raise InputError(f"{self.path} is not a run folder: it has no {file.name}")
-        config = self.settings().model
-        vocabulary, (weights, _) = self.vocabulary(config), storage.load_tensors(self.weights)
-        model = build(config)
+        settings = self.settings()
+        capacity.require_room_to_translate(settings.model)
+        vocabulary = self.vocabulary(settings)
+        try:
+            return self.best_model(settings.model), vocabulary
+        except InputError as error:
+            if not self.states.paths():
+                raise
+            raise InputError(
+                f"{error}; repeat the run's `tspec train` command to restore it"
+            ) from error
+
+    def best_model(self, config: Config) -> Model:
+        weights, _ = storage.load_tensors(self.weights)
         with storage.reading(self.weights):
+            model = build(config)
             model.load_state_dict(weights)
-        return model.eval(), vocabulary
+        return model.eval()

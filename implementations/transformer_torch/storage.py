@@ -40,6 +40,8 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
+    if not path.is_file():
+        raise InputError(f"{path} is missing")
     with reading(path), safetensors.safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if "tspec" not in (file.metadata() or {}):

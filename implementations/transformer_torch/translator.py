@@ -1,12 +1,13 @@
 """Translating text with a trained model."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,9 +24,10 @@ from transformer_torch.decoding.runtime import Runtime, RuntimeCache
 from transformer_torch.decoding.search import EXTRA_LENGTH, Hypothesis, Search, beam_search
 from transformer_torch.hardware import choose_device
 from transformer_torch.model import Transformer
+from transformer_torch.passages import Passages, Translation, notices
 from transformer_torch.run_folder import RunFolder
-from transformer_torch.splitting import split
 from transformer_torch.text import LONGEST_LINE, too_long
+from transformer_torch.training_lines import TrainingLines
 from transformer_torch.vocabulary import Vocabulary
 
 _WINDOW_LINES = 4096
@@ -37,22 +39,26 @@ _ROW_TOKENS = 128
 _Engine = Callable[[Array, int, int], Cache | CarriedState | RuntimeState]
 
 
-class Translation(NamedTuple):
-    text: str
-    score: float
-    """The log-probability over the length penalty; summed over a long line's pieces."""
+def _to_standard_error(message: str) -> None:
+    print(message, file=sys.stderr)
 
 
 class Translator:
     def __init__(
-        self, model: Model, vocabulary: Vocabulary, longest: int, *, int8: bool = False
+        self,
+        model: Model,
+        vocabulary: Vocabulary,
+        longest: int,
+        *,
+        usual: TrainingLines | None = None,
+        int8: bool = False,
     ) -> None:
         self.model, self.vocabulary, self._int8 = model.eval(), vocabulary, int8
         config, self._device = model.config, model.embedding.table.device.type
         # A piece's translation needs positions too, and must hold a token beside END.
-        self._longest = max(
-            2, min(longest, max(config.max_length - EXTRA_LENGTH, config.max_length // 2))
-        )
+        room = max(config.max_length - EXTRA_LENGTH, config.max_length // 2)
+        usual = usual or TrainingLines()
+        self.passages = Passages(vocabulary, usual, max(2, min(longest, room)))
         traceable = config.d_k == config.d_v and config.window == "global"
         self._traced = self._device == "cpu" and traceable
         self._engines: dict[int, _Engine] = {}
@@ -66,10 +72,9 @@ class Translator:
         """Open a run folder, on a GPU if there is one. `int8` quantises it, for the CPU."""
         folder, place = RunFolder(Path(run)), choose_device(device or ("cpu" if int8 else None))
         model, vocabulary = folder.load()
-        return cls(model.to(place), vocabulary, folder.settings().longest, int8=int8)
-
-    def takes_whole(self, line: str) -> bool:
-        return 1 < len(self.vocabulary.encode([line])[0]) <= self._longest
+        settings = folder.settings()
+        usual = folder.training_lines(settings, vocabulary)
+        return cls(model.to(place), vocabulary, settings.longest, usual=usual, int8=int8)
 
     def translate(self, lines: Iterable[str], **options: Any) -> list[str]:
         """One translation for each line, in order. It takes the options of `n_best`."""
@@ -84,39 +89,43 @@ class Translator:
         alpha: float = 0.6,
         stop_early: bool | None = None,
         batch_size: int | None = None,
+        split: bool = True,
         first_line: int = 1,
+        say: Callable[[str], None] = _to_standard_error,
     ) -> Iterator[list[Translation]]:
-        """Up to `n` translations of each line, the best first. It reads a few thousand ahead."""
+        """Up to `n` translations of each line, the best first. It reads a few thousand ahead.
+
+        `say` is told of the lines that the model cannot read as they are.
+        """
         if isinstance(lines, str):
             raise TypeError("translate takes a list of sentences; for one, pass [sentence]")
         early = self._int8 if stop_early is None else stop_early
         search = Search(beam=beam, alpha=alpha, n_best=n, stop_early=early)
         size = max(1, _BATCH_ROWS[self._device] // beam) if batch_size is None else batch_size
         require_count("batch_size", size)
-        return self._windows(iter(lines), first_line, search, size)
+        return self._windows(iter(lines), first_line, search, size, split, say)
 
     def _windows(
-        self, lines: Iterator[str], number: int, search: Search, size: int
+        self,
+        lines: Iterator[str],
+        number: int,
+        search: Search,
+        size: int,
+        split: bool,
+        say: Callable[[str], None],
     ) -> Iterator[list[Translation]]:
         while window := list(itertools.islice(lines, _WINDOW_LINES)):
             for place, line in enumerate(window, number):
                 if len(line) > LONGEST_LINE:
                     raise too_long(place)
-            encoded = self.vocabulary.encode(window)
-            pieces = [split(ids, self._longest, self.vocabulary) for ids in encoded]
-            found = iter(self.search([piece for line in pieces for piece in line], search, size))
-            for line_pieces in pieces:
-                yield self._joined([next(found) for _ in line_pieces])
+            lines_passages = self.passages.of(window, split=split)
+            for notice in notices(lines_passages, number):
+                say(notice)
+            pieces = [ids for line in lines_passages for each in line for ids in each.pieces]
+            found = iter(self.search(pieces, search, size))
+            for line_passages in lines_passages:
+                yield self.passages.translations(line_passages, found, search.n_best)
             number += len(window)
-
-    def _joined(self, pieces: Sequence[list[Hypothesis]]) -> list[Translation]:
-        best, n = [Hypothesis([], 0.0)], max(map(len, pieces), default=1)
-        for options in pieces:
-            longer = (
-                Hypothesis(a.tokens + b.tokens, a.score + b.score) for a in best for b in options
-            )
-            best = sorted(longer, key=lambda hypothesis: -hypothesis.score)[:n]
-        return [Translation(self.vocabulary.decode(tokens), score) for tokens, score in best]
 
     def search(self, sources: list[list[int]], search: Search, size: int) -> list[list[Hypothesis]]:
         """Sentences of like length share a batch, and each core takes whole batches."""

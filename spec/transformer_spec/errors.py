@@ -6,6 +6,7 @@ from contextlib import contextmanager
 _EXTRAS = {
     **dict.fromkeys(("torch", "filelock", "sacrebleu", "sentencepiece", "tensorboard"), "torch"),
     **dict.fromkeys(("matplotlib", "matplotlib_fontja", "onnx", "onnxruntime"), "torch"),
+    **dict.fromkeys(("regex", "sentencex"), "torch"),
     "ctranslate2": "export",
     "transformers": "huggingface",
     **{name: name for name in ("jax", "flax", "keras")},

@@ -17,7 +17,7 @@ from transformer_torch.training.corpus import Batch
 from transformer_torch.training.replay import Replay
 from transformer_torch.training.team import Team
 
-_CPU_PIECE, _RECURRENT_CPU_PIECE = 2048, 4096
+CPU_PIECE, _RECURRENT_CPU_PIECE = 2048, 4096
 """A CPU that runs out of memory gets no second try. A recurrent step sees few of these tokens."""
 
 
@@ -38,7 +38,7 @@ class Gradients:
     ) -> None:
         self._model, self._team, self._say = model, team, say
         self._parameters, self._on_gpu = list(model.parameters()), team.device.type == "cuda"
-        on_cpu = _CPU_PIECE if isinstance(model, Transformer) else _RECURRENT_CPU_PIECE
+        on_cpu = CPU_PIECE if isinstance(model, Transformer) else _RECURRENT_CPU_PIECE
         self.piece_tokens = recipe.batch_tokens if self._on_gpu else on_cpu
         self.mixed = recipe.precision == "bfloat16" or (
             recipe.precision == "auto" and has_fast_bfloat16(team.device)

@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,9 +14,11 @@ from torch import Tensor
 from transformer_spec import InputError
 from transformer_torch import storage
 from transformer_torch.architectures import Model, build
-from transformer_torch.run_folder import RunFolder
+from transformer_torch.pairing import Files
+from transformer_torch.recipe import peak_rate
+from transformer_torch.run_folder import RunFolder, Series
 from transformer_torch.training import state
-from transformer_torch.training.corpus import Batch, Corpus, Files
+from transformer_torch.training.corpus import Batch, Corpus
 from transformer_torch.training.display import Display
 from transformer_torch.training.gradients import Gradients
 from transformer_torch.training.monitor import Monitor
@@ -43,13 +46,55 @@ class Trainer:
         torch.manual_seed(self.recipe.seed)
         self.model = build(settings.model).to(team.device)
         self.optimisers = make_optimisers(self.model, self.recipe)
-        self.progress = state.restore(run, self.model, self.optimisers, display.say)
         self.gradients = Gradients(self.model, self.recipe, team, display.say)
+        self.progress = state.restore(
+            run, self.model, self.optimisers, display.say, self._beats_guessing
+        )
         self.monitor = Monitor(run, valid_files, str(team.device), display)
         self._epoch = started - 60 * self.progress.minutes
         """When the run would have started, had it never stopped."""
 
     def fit(self) -> None:
+        self.team.largest(0)  # Every member has read the folder before it changes.
+        try:
+            if self.team.leads:
+                self._recover_best()
+            self._fit()
+        except state.Diverged as error:
+            self.run.diverged.touch()
+            rate = peak_rate(self.recipe, self.model.config.d_model)
+            raise InputError(
+                f"{error}; lower peak_rate from {rate:.3g}, in [recipe] of --config, "
+                "and the same command continues"
+            ) from error
+
+    def _recover_best(self) -> None:
+        """Replace lost or damaged weights by the best that the folder still holds."""
+        progress = self.progress
+        if progress.best_loss == math.inf and not self.run.weights.exists():
+            return
+        try:
+            best = self.run.best_model(self.model.config).to(self.team.device)
+        except InputError as error:
+            self.display.say(str(error))
+        else:
+            # A run that goes back past its best weights must not replace them by worse ones.
+            if self.run.diverged.exists() and (loss := self._loss(best)) < progress.best_loss:
+                progress.best_loss, progress.best_origin = loss, "weights from before it diverged"
+            return
+        progress.best_loss = math.inf
+        self._validate(self.model, f"step {progress.step:,}")
+        model = build(self.model.config).to(self.team.device)
+        for path in self._whole_checkpoints():
+            model.load_state_dict(storage.load_tensors(path)[0])
+            self._validate(model, f"step {Series.step(path):,}")
+        if progress.finished:
+            self._average_checkpoints()
+        self.run.log.touch()
+        self._save()
+        self.display.say(f"restored {self.run.weights} from {progress.best_origin}")
+
+    def _fit(self) -> None:
         progress = self.progress
         if progress.finished and self._spent(progress.step, progress.minutes) >= 1:
             self.display.say(
@@ -57,13 +102,7 @@ class Trainer:
                 "a larger --max-steps or --max-minutes extends it"
             )
             return
-        self.team.largest(0)  # Every member has read the folder before it changes.
-        self.display.say(
-            f"training {sum(p.numel() for p in self.model.parameters()):,} parameters "
-            f"on {self.team.device} in {'bfloat16' if self.gradients.mixed else 'float32'}"
-            + f", {self.team.size} processes" * (self.team.size > 1)
-            + f", from step {progress.step:,}" * (progress.step > 0)
-        )
+        self.display.say(self._opening())
         progress.finished = False
         if not self.team.leads:
             self._train()
@@ -76,9 +115,22 @@ class Trainer:
             self._train()
             if progress.checkpoint_step < progress.step:  # The budget was cut since it stopped.
                 self._checkpoint()
-            self._average_checkpoints()
+            for count, loss in self._average_checkpoints().items():
+                self.monitor.log(averaged=count, valid_loss=loss)
+            self.monitor.finished()
             progress.finished = True
             self._save()
+
+    def _opening(self) -> str:
+        parts = [
+            f"training {sum(p.numel() for p in self.model.parameters()):,} parameters "
+            f"on {self.team.device} in {'bfloat16' if self.gradients.mixed else 'float32'}"
+        ]
+        if self.team.size > 1:
+            parts.append(f"{self.team.size} processes")
+        if self.progress.step:
+            parts.append(f"from step {self.progress.step:,}")
+        return ", ".join(parts)
 
     def _train(self) -> None:
         progress, recipe, team = self.progress, self.recipe, self.team
@@ -152,7 +204,7 @@ class Trainer:
         progress = self.progress
         loss = float(sum(mean * count for mean, count in recent)) / sum(n for _, n in recent)
         if not math.isfinite(loss):
-            raise InputError(f"the loss is {loss} by step {progress.step}; lower peak_rate")
+            raise state.Diverged(f"the loss is {loss} by step {progress.step}")
         progress.train_seconds += time.monotonic() - since
         if self.team.leads:
             self.monitor.trained(loss, rate, self._spent(progress.step, progress.minutes))
@@ -160,6 +212,7 @@ class Trainer:
     def _save(self) -> None:
         self.progress.piece_tokens = self.gradients.piece_tokens
         state.save(self.run, self.model, self.optimisers, self.progress)
+        self.run.diverged.unlink(missing_ok=True)
 
     def _checkpoint(self) -> None:
         """It follows the saving of the state, so a run that resumes there repeats it."""
@@ -168,8 +221,7 @@ class Trainer:
         self.run.checkpoints.save(step, self.model.state_dict(), keep=self.recipe.average)
         self.monitor.validated(loss)
 
-    def _average_checkpoints(self) -> None:
-        """Section 6.1, with the validation loss deciding how many of the last to average."""
+    def _whole_checkpoints(self) -> list[Path]:
         paths = []
         for path in self.run.checkpoints.paths():
             try:
@@ -177,16 +229,33 @@ class Trainer:
                 paths.append(path)
             except InputError as error:
                 self.display.say(str(error))
+        return paths
+
+    def _average_checkpoints(self) -> dict[int, float]:
+        """Section 6.1, with the validation loss of each count deciding how many to average."""
+        paths, losses = self._whole_checkpoints(), {}
         model = build(self.model.config).to(self.team.device)
         for count in range(2, len(paths) + 1):
             model.load_state_dict(average(storage.load_tensors(p)[0] for p in paths[-count:]))
-            loss = self._validate(model, f"the mean of the last {count} checkpoints")
-            self.monitor.log(averaged=count, valid_loss=loss)
-        self.monitor.finished()
+            losses[count] = self._validate(model, f"the mean of the last {count} checkpoints")
+        return losses
+
+    def _validate(self, model: Model, origin: str) -> float:
+        """Its loss; the best weights so far are saved."""
+        loss = self._loss(model)
+        if not math.isfinite(loss):
+            raise state.Diverged(f"the validation loss is {loss} for {origin}")
+        if loss < self.progress.best_loss:
+            storage.save_tensors(self.run.weights, model.state_dict())
+            self.progress.best_loss, self.progress.best_origin = loss, origin
+        return loss
+
+    def _beats_guessing(self) -> bool:
+        return self._loss(self.model) < math.log(self.model.config.vocab_size)
 
     @torch.no_grad()
-    def _validate(self, model: Model, origin: str) -> float:
-        """The unsmoothed loss per token; the best weights so far are saved."""
+    def _loss(self, model: Model) -> float:
+        """Per token of the validation text, unsmoothed."""
         model.eval()
         total, tokens = torch.zeros((), device=self.team.device), 0
         for pairs in self.valid.plan(self.recipe.batch_tokens, np.random.default_rng(0)):
@@ -195,13 +264,7 @@ class Trainer:
                 total += sum(self.gradients.losses(model, batch, 0.0))
             tokens += batch.target_tokens
         model.train()
-        loss = float(total) / tokens
-        if not math.isfinite(loss):
-            raise InputError(f"the validation loss is {loss} for {origin}; lower peak_rate")
-        if loss < self.progress.best_loss:
-            storage.save_tensors(self.run.weights, model.state_dict())
-            self.progress.best_loss, self.progress.best_origin = loss, origin
-        return loss
+        return float(total) / tokens
 
 
 @contextmanager

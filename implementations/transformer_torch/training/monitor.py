@@ -12,10 +12,11 @@ from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
 
 from transformer_torch import storage
+from transformer_torch.pairing import Files
 from transformer_torch.run_folder import RunFolder
 from transformer_torch.scoring import Scorer
-from transformer_torch.text import LONGEST_LINE, read_pairs
-from transformer_torch.training.corpus import Files
+from transformer_torch.text import read_pairs, shown
+from transformer_torch.training.corpus import is_overlong
 from transformer_torch.training.display import Display
 from transformer_torch.training.state import Progress
 from transformer_torch.translator import Translator
@@ -31,7 +32,12 @@ class Monitor:
 
     def __init__(self, run: RunFolder, valid_files: Files, device: str, display: Display) -> None:
         self._run, self._device, self._display = run, device, display
-        usable = (pair for pair in read_pairs(*valid_files) if 0 < len(pair[0]) <= LONGEST_LINE)
+        longest = run.settings().longest
+        usable = (
+            pair
+            for pair in read_pairs(*valid_files)
+            if pair[0] and not any(is_overlong(side, longest) for side in pair)
+        )
         self._pairs = list(itertools.islice(usable, _SCORED))
         self._next_look, self._status = time.monotonic() + _LEAST_PAUSE, ""
 
@@ -40,7 +46,12 @@ class Monitor:
         """What was recorded after `progress` is taken back, since it will happen again."""
         self._progress, log = progress, self._run.log
         log.touch()
-        os.truncate(log, min(progress.log_bytes, log.read_bytes().rfind(b"\n") + 1))
+        written = log.read_bytes()
+        kept = b"".join(_whole_lines(written[: progress.log_bytes]))
+        if written.startswith(kept):  # This takes no room on a full disk.
+            os.truncate(log, len(kept))
+        else:
+            storage.write(log, [kept])
         self._board = SummaryWriter(self._run.path / "tensorboard", purge_step=progress.step + 1)
         with self._board, self._display.showing_bar():
             yield
@@ -82,20 +93,31 @@ class Monitor:
         """Translate with the best weights so far, and draw the curve."""
         started, translator = time.monotonic(), Translator.load(self._run.path, self._device)
         sources, references = zip(*self._pairs, strict=True)
-        translations = translator.translate(sources, beam=1)
+        translations = translator.translate(sources, beam=1, say=lambda _: None)
         bleu = Scorer(quiet=True)(translations, [references]).bleu
         self._display.say(f"      greedy BLEU {bleu:.2f} on {len(sources):,} validation sentences")
         for source, translation in zip(sources[:_SHOWN], translations, strict=False):
-            self._display.say(f"      {source}\n   -> {translation}")
+            self._display.say(f"      {shown(source)}\n   -> {shown(translation)}")
         self.log(bleu_step=self._progress.step, valid_bleu=bleu)
         self._plot("valid", bleu=bleu)
-        storage.write(self._run.path / "curve.png", [_curve(self._run.log.read_text("utf-8"))])
+        storage.write(self._run.path / "curve.png", [_curve(self._run.log.read_bytes())])
         now = time.monotonic()
         self._next_look = now + max(_LEAST_PAUSE, _PAUSE_FACTOR * (now - started))
 
 
-def _curve(log: str) -> bytes:
-    records = [json.loads(line) for line in log.splitlines()]
+def _whole_lines(log: bytes) -> Iterator[bytes]:
+    """A crash of the machine can tear any line, or fill it with NUL."""
+    for line in io.BytesIO(log):
+        try:
+            record = json.loads(line.decode())
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(record, dict) and line.endswith(b"\n"):
+            yield line
+
+
+def _curve(log: bytes) -> bytes:
+    records = [json.loads(line) for line in _whole_lines(log)]
     figure = Figure(figsize=(10, 4), layout="constrained")
     losses, scores = figure.subplots(1, 2, sharex=True)
     for axes, step, name, style, label in (
@@ -103,8 +125,8 @@ def _curve(log: str) -> bytes:
         (losses, "valid_step", "valid_loss", ".-", "validation"),
         (scores, "bleu_step", "valid_bleu", ".-", "best weights so far, greedy"),
     ):
-        points = [(record[step], record[name]) for record in records if step in record]
-        axes.plot(*zip(*points, strict=True), style, label=label)
+        points = [record for record in records if step in record and name in record]
+        axes.plot([p[step] for p in points], [p[name] for p in points], style, label=label)
     for axes, title in ((losses, "loss per token"), (scores, "validation BLEU")):
         axes.set(title=title, xlabel="update")
         axes.grid(alpha=0.3)

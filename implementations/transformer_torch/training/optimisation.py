@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from transformer_torch.architectures import Model
-from transformer_torch.recipe import Recipe
+from transformer_torch.recipe import Recipe, peak_rate
 from transformer_torch.recurrent import general_score_scale
 from transformer_torch.training.muon import Muon
 
@@ -49,7 +49,7 @@ def update(optimisers: Iterable[Optimizer], rate: float) -> None:
 
 def learning_rate(recipe: Recipe, d_model: int, step: int, spent: float) -> float:
     """The rate of update `step`, counted from 1, which starts with `spent` of the budget used."""
-    peak: float = recipe.peak_rate or (d_model * recipe.warmup) ** -0.5
+    peak = peak_rate(recipe, d_model)
     rise = step / recipe.warmup
     if recipe.schedule == "paper":
         return peak * min(rise, float(rise**-0.5))

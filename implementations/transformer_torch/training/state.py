@@ -1,5 +1,6 @@
 """All that a run needs to go on as if it had never stopped."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,6 +12,10 @@ from torch.optim import Optimizer
 from transformer_spec import InputError
 from transformer_torch import storage
 from transformer_torch.run_folder import RunFolder
+
+
+class Diverged(InputError):
+    """A loss or a weight is not finite."""
 
 
 @dataclass
@@ -40,15 +45,21 @@ def save(
         for optimiser in optimisers:
             tensors |= {f"{name}:{key}": x for key, x in optimiser.state.get(parameter, {}).items()}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise InputError(f"the weights are not finite by step {progress.step}; lower peak_rate")
+        raise Diverged(f"the weights are not finite by step {progress.step}")
     progress.log_bytes = run.log.stat().st_size
     run.states.save(progress.step, tensors, keep=2, notes=asdict(progress))
 
 
 def restore(
-    run: RunFolder, model: nn.Module, optimisers: Sequence[Optimizer], say: Callable[[str], None]
+    run: RunFolder,
+    model: nn.Module,
+    optimisers: Sequence[Optimizer],
+    say: Callable[[str], None],
+    is_sound: Callable[[], bool],
 ) -> Progress:
-    """From the newest state that is whole."""
+    """From the newest state that is whole. After a divergence, the model must also be sound."""
+    diverged = run.diverged.exists()
+    initial = copy.deepcopy(model.state_dict()) if diverged else None
     for path in reversed(run.states.paths()):
         try:
             tensors, notes = storage.load_tensors(path)
@@ -58,6 +69,9 @@ def restore(
             say(str(error))
             continue
         model.load_state_dict({name: tensors[name] for name in model.state_dict()})
+        if diverged and not is_sound():
+            say(f"the run had already diverged at step {progress.step:,}")
+            continue
         moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for label, tensor in tensors.items():
             name, _, key = label.partition(":")
@@ -68,6 +82,9 @@ def restore(
             found = {index: moments[id(parameter)] for index, parameter in enumerate(own)}
             optimiser.load_state_dict(optimiser.state_dict() | {"state": found})
         return progress
+    if initial:
+        model.load_state_dict(initial)
+        return Progress()
     # The first state is written before any weights, so starting afresh would overwrite results.
     if run.weights.exists():
         raise InputError(
