@@ -30,7 +30,7 @@ def examine(adapter, component):
     return report, report.findings[0].cause
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", [name for name in FAULTS if FAULTS[name].part != "script"])
 def test_each_fault_is_named(name, tmp_path):
     target, options = PLANTS[name].target(tmp_path)
     dtypes = [ONLY_IN_HALF.get(name, "float32")]

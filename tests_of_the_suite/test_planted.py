@@ -13,7 +13,9 @@ from transformer_spec.requirements import requirements
 
 
 def test_requirements_and_checks_cover_each_other():
-    assert {requirement for _, requirement in EVERY_CHECK} == set(requirements())
+    """Those of scripts are covered in test_watching.py."""
+    own = {name for name, r in requirements().items() if r.chapter != "10-scripts.md"}
+    assert {requirement for _, requirement in EVERY_CHECK} == own
     assert len(set(EVERY_CHECK)) == len(EVERY_CHECK)
 
 

@@ -7,13 +7,15 @@ if TYPE_CHECKING:
     from transformer_conformance.porting.live import diff
     from transformer_conformance.running.pytest_tests import conformance_tests
     from transformer_conformance.running.runner import verify
+    from transformer_conformance.watching.function import watch
 
-__all__ = ["conformance_tests", "diff", "verify"]
+__all__ = ["conformance_tests", "diff", "verify", "watch"]
 
 _HOMES = {
     "verify": "running.runner",
     "conformance_tests": "running.pytest_tests",
     "diff": "porting.live",
+    "watch": "watching.function",
 }
 
 

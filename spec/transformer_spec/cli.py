@@ -17,7 +17,9 @@ def main() -> None:
         pretty_exceptions_enable=False,
     )
     for command in entry_points(group="transformer_spec.commands"):
-        app.command(command.name)(command.load())
+        function = command.load()
+        settings = getattr(function, "context_settings", None)
+        app.command(command.name, context_settings=settings)(function)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Reports hold √ and −, whatever the locale.
     try:

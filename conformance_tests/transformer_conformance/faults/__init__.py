@@ -8,11 +8,23 @@ from transformer_conformance.faults import (
     masks,
     modern,
     recurrent,
+    scripts,
     search,
     training,
 )
 
-_FAMILIES = (modern, general, layers, attention, masks, embeddings, training, search, recurrent)
+_FAMILIES = (
+    scripts,
+    modern,
+    general,
+    layers,
+    attention,
+    masks,
+    embeddings,
+    training,
+    search,
+    recurrent,
+)
 """Where the signs of two faults fit one finding, the earlier fault is the narrower."""
 
 FAULTS = {fault.id: fault for family in _FAMILIES for fault in family.FAULTS}

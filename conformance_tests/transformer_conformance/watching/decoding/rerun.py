@@ -1,0 +1,76 @@
+"""The first call of a decoding loop, made again on other tokens, from the state it began in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from transformer_conformance.watching.decoding.steps import Step
+from transformer_conformance.watching.recording.passes import Entry, Product
+from transformer_conformance.watching.recording.tape import own_randomness
+from transformer_conformance.watching.recording.tracer import Listener, Tracer
+
+
+class CannotRerun(Exception):
+    """The message says why, for the report."""
+
+
+class _Catcher(Listener):
+    def __init__(self, entry: Entry) -> None:
+        self.table, self.steps = entry.table, list[Step]()
+
+    def passed(self, entries: list[Entry], head: Product) -> None:
+        own = [entry for entry in entries if entry.table is self.table]
+        if own and (step := Step.of(own[-1], head)):
+            self.steps.append(step)
+
+
+def is_close(ours: Tensor, theirs: Tensor, step: Step) -> Tensor:
+    """For each row of logits. Another order of sums moves them by far less than their spread."""
+    is_precise = step.entry.autocast is None and step.entry.table.element_size() >= 4
+    is_precise &= not ours.is_cuda or not torch.backends.cuda.matmul.allow_tf32
+    return distance(ours, theirs) < (5e-4 if is_precise else 0.1)
+
+
+def distance(ours: Tensor, theirs: Tensor) -> Tensor:
+    return (ours - theirs).std(-1) / theirs.std(-1).clamp(min=1e-30)
+
+
+def rerun(first: Step, ids: Tensor, adapt: Callable[[int, Any], Any] | None) -> Step:
+    """`adapt` gives each other argument, from its index and value. With None, `ids` go in alone."""
+    entry, call = first.entry, first.call
+    if not call or not entry.snapshot or entry.ids is None:
+        raise CannotRerun("no call of a module leads from the tokens to the logits")
+    tokens, device = ids.to(entry.ids), entry.table.device
+    tracer = Tracer(catcher := _Catcher(entry))
+    autocast = torch.autocast(device.type, entry.autocast, enabled=entry.autocast is not None)
+    with entry.snapshot.restored(), own_randomness(device), torch.inference_mode(), autocast:
+        is_ids = [_is_copy(value, entry.ids) for value in call.values]
+        if not any(is_ids):
+            raise CannotRerun("the tokens are not an argument of the model's call")
+        try:
+            values = [
+                tokens if index == is_ids.index(True) else adapt and adapt(index, value)
+                for index, value in enumerate(call.values)
+            ]
+            with tracer:
+                _ = call.repeat(values) if adapt else call.function(tokens)
+        except Exception as error:
+            raise CannotRerun(f"the call raises {type(error).__name__} on other tokens") from error
+        finally:
+            tracer.end_pass()
+            tracer.release()
+    if not catcher.steps or not torch.equal(catcher.steps[-1].given, ids):
+        raise CannotRerun("the model does not read all the tokens that it is given")
+    return catcher.steps[-1]
+
+
+def require_repeatable(first: Step) -> None:
+    again = rerun(first, first.given, lambda _, value: value)
+    if not is_close(again.last_logits(), first.last_logits(), first).all():
+        raise CannotRerun("the first call gives another result when it is made again")
+
+
+def _is_copy(value: Any, ids: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.dtype == ids.dtype and torch.equal(value, ids)

@@ -1,0 +1,1 @@
+"""Following a running script, without changing what it computes."""

@@ -1,0 +1,144 @@
+"""The calls of a model that are under way, read from Python's stack, and how to repeat one."""
+
+import inspect
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Site = tuple[tuple[CodeType, int], ...]
+"""Where each frame of the stack stands, from the outermost in."""
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+_OWN = str(Path(__file__).parents[1])
+_TORCH_MODULES = inspect.getfile(nn.Module)
+_DEEPEST_OBJECT, _LONGEST_CONTAINER = 3, 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    module: nn.Module
+    function: Callable[..., Any]
+    """The module itself, or the method of it that was called."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    callers: Site
+
+    @property
+    def values(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
+    def repeat(self, values: list[Any]) -> Any:
+        """With other `values`, in the same order."""
+        keywords = dict(zip(self.kwargs, values[len(self.args) :], strict=True))
+        return self.function(*values[: len(self.args)], **keywords)
+
+
+def _frames() -> list[FrameType]:
+    frames, frame = [], inspect.currentframe()
+    while frame:
+        if not frame.f_code.co_filename.startswith(_OWN):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def current_site() -> Site:
+    return tuple((frame.f_code, frame.f_lasti) for frame in _frames())
+
+
+def source_line() -> str:
+    """The innermost line of the user's own code that is running, as `train.py:41`."""
+    own = [f for f in _frames() if not f.f_code.co_filename.startswith(_LIBRARIES)]
+    return f"{Path(own[-1].f_code.co_filename).name}:{own[-1].f_lineno}" if own else ""
+
+
+def current_calls() -> list[Call]:
+    """From the outermost in. Hooks would miss `model.forward(...)`, `encode` and `decode`."""
+    calls: list[Call] = []
+    site = current_site()
+    for depth, frame in enumerate(_frames()):
+        code = frame.f_code
+        if code.co_varnames[:1] != ("self",):
+            continue
+        names = frame.f_locals
+        if not isinstance(module := names.get("self"), nn.Module):
+            continue
+        if code is _MODULE_CALL:
+            calls.append(Call(module, module, names["args"], dict(names["kwargs"]), site[:depth]))
+        elif not (calls and calls[-1].function is module):
+            method = getattr(module, code.co_name, None)
+            if callable(method) and not code.co_filename.startswith(_TORCH_MODULES):
+                calls.append(Call(module, method, *_arguments(frame), site[:depth]))
+    return calls
+
+
+def _arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    names, rest, keywords, values = inspect.getargvalues(frame)
+    count = frame.f_code.co_argcount
+    args = (*(values.get(name) for name in names[1:count]), *values.get(rest or "", ()))
+    return args, {name: values.get(name) for name in names[count:]} | values.get(keywords or "", {})
+
+
+class Snapshot:
+    """What a model and its arguments hold, besides parameters: buffers, caches, counters, modes."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._roots = list(roots)
+        self._contents: dict[int, tuple[Any, Any]] = {}
+        for root in self._roots:
+            self._keep(root, 0)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Goes back to the moment of the snapshot, and afterwards returns to the present."""
+        present = Snapshot([*self._roots, *(holder for holder, _ in self._contents.values())])
+        self._put_back()
+        try:
+            yield
+        finally:
+            present._put_back()
+
+    def _keep(self, value: Any, depth: int) -> None:
+        if id(value) in self._contents or isinstance(value, nn.Parameter):
+            return
+        if isinstance(value, Tensor):
+            if value.layout == torch.strided and not value.is_meta:
+                self._contents[id(value)] = value, value.detach().clone()
+        elif isinstance(value, dict | list | tuple | deque):
+            if len(value) <= _LONGEST_CONTAINER:
+                items = dict(value) if isinstance(value, dict) else list(value)
+                if not isinstance(value, tuple):
+                    self._contents[id(value)] = value, items
+                for item in items.values() if isinstance(items, dict) else items:
+                    self._keep(item, depth)
+        elif isinstance(value, nn.Module):
+            self._keep(vars(value), depth)
+        elif depth < _DEEPEST_OBJECT and not (callable(value) or inspect.ismodule(value)):
+            self._keep(getattr(value, "__dict__", None) or (), depth + 1)
+
+    def _put_back(self) -> None:
+        for holder, contents in self._contents.values():
+            if isinstance(holder, Tensor):
+                if holder.shape == contents.shape and not torch.equal(holder, contents):
+                    with torch.inference_mode(holder.is_inference()):
+                        holder.data.copy_(contents)
+            elif isinstance(holder, dict):
+                if _identities(holder.items()) != _identities(contents.items()):
+                    holder.clear()
+                    holder.update(contents)
+            elif list(map(id, holder)) != list(map(id, contents)):
+                holder.clear()
+                holder.extend(contents)
+
+
+def _identities(items: Iterable[tuple[Any, Any]]) -> list[tuple[int, int]]:
+    return [(id(key), id(value)) for key, value in items]

@@ -1,0 +1,1 @@
+"""The checks of batches, masks, the loss and the update."""
