@@ -115,3 +115,15 @@ def test_the_later_parts_have_budgets_and_gradients(part):
         assert np.sum(gradients.exact[name] * step) == pytest.approx(
             (up - down) / 2, rel=1e-4, abs=1e-12
         )
+
+
+def test_rounding_to_bfloat16_is_that_of_ml_dtypes():
+    bfloat16 = DTYPES["bfloat16"]
+    upper = np.arange(2**16, dtype=np.uint32)[:, None] << 16
+    lower = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
+    every = (upper | lower).view(np.float32)
+    values = np.append(every[~np.isnan(every)], [np.nan, 1e300]).astype(np.float64)
+    with np.errstate(over="ignore"):
+        for x in (values, np.nextafter(values, np.inf), np.array(0.1)):
+            expected = x.astype(bfloat16.numpy).astype(np.float64)
+            np.testing.assert_array_equal(bfloat16.round(x), expected, strict=True)

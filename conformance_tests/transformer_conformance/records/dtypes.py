@@ -27,6 +27,10 @@ class DType:
         """The nearest values of this format, as float64. Ids and masks pass through."""
         if values.dtype.kind != "f":
             return values
+        if self.name == "bfloat16":
+            # Eight bits, in the range of float32. This spares a worker the import of ml_dtypes.
+            step = np.ldexp(1.0, np.maximum(np.frexp(values)[1], -125) - 8)
+            return np.asarray(np.rint(values / step) * step, np.float32).astype(np.float64)
         return values.astype(self.numpy).astype(np.float64)
 
 

@@ -56,7 +56,6 @@ class _Worker:
 
     def run(self, writes_report: bool) -> None:
         from transformer_conformance.harness import target_code
-        from transformer_conformance.running.runner import Run
         from transformer_conformance.running.targets import load_target
 
         name, settings, casualties = self._connection.recv()
@@ -66,6 +65,8 @@ class _Worker:
         adapted = [name for adapter in target.adapters.values() for name in adapter.components]
         asked = [name for name in adapted if name in (settings.components or adapted)]
         self._connection.send(("loaded", len(asked) + len(target.definitions)))
+        from transformer_conformance.running.runner import Run  # The others start meanwhile.
+
         run = Run(target, settings, self._share)
         self._examinations = run.examinations
         self._connection.send(("bound", [examination.label for examination in run.examinations]))
