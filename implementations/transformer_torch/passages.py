@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -78,10 +79,10 @@ def _best_choices(parts: Sequence[Sequence[_Scored]], n: int) -> list[tuple[list
     """The `n` ways to take one option of each part that have the highest total score."""
     best: list[tuple[list[_Scored], float]] = [([], 0.0)]
     for options in parts:
-        longer: list[tuple[list[_Scored], float]] = [
-            ([*taken, one], total + one.score) for taken, total in best for one in options
-        ]
-        best = heapq.nlargest(n, longer, key=lambda choice: choice[1])
+        longer = []
+        for (taken, total), option in itertools.product(best, options):
+            longer.append(([*taken, option], total + option.score))
+        best = heapq.nlargest(n, longer, key=operator.itemgetter(1))
     return best
 
 
