@@ -146,6 +146,7 @@ PLANTS = {
     "float-mask-mishandled": Plant("attention", in_zoo="bias ignored"),
     "sample-variance": norm(ROOT, "(wide.std(dim=-1, keepdim=True) + self.eps)"),
     "eps-outside-root": norm(ROOT, "(variance.sqrt() + 10 * self.eps)"),
+    "deviation-missing": norm(f"centred / {ROOT}", "centred"),
     "variance-not-rooted": norm(ROOT, "(variance + self.eps)"),
     "mean-kept": norm("wide - wide.mean(dim=-1, keepdim=True)", "wide"),
     "unit-length": norm(f"centred / {ROOT}", "nn.functional.normalize(wide, dim=-1)"),

@@ -96,9 +96,9 @@ def fused(heads="num_heads", extra="", bias="", fill="-math.inf"):
     return FUSED.format(heads=heads, extra=extra, bias=bias, fill=fill).replace("self.n,", first, 1)
 
 
-def test_a_fault_in_no_catalogue_fails_behind_a_fused_projection(examine):
+def test_a_fault_in_no_catalogue_differs_behind_a_fused_projection(examine):
     report = examine(fused(bias="* 1.01"), "Attention", checks=["MHA-1"])
-    assert (report.verdict, faults(report)) == ("fails", set())
+    assert (report.verdict, faults(report)) == ("differs", set())
 
 
 def test_a_number_of_heads_that_cannot_be_set_is_found(examine):
@@ -124,7 +124,7 @@ def test_weights_that_are_not_the_specs_leave_the_laws(examine):
 def test_what_goes_beyond_the_paper_is_not_called_wrong(examine):
     text = fused(bias="+ alibi(x.size(1))") + "def alibi(n):\n    return torch.arange(n) / 4"
     report = examine(text, "Attention")
-    assert (report.verdict, "does not cover its alibi" in report.reason) == ("unverified", True)
+    assert (report.verdict, "depend on positions" in report.reason) == ("unverified", True)
 
 
 def test_an_unknown_argument_gets_the_line_that_settles_it(examine):
@@ -150,6 +150,7 @@ def test_pins_overrule_inference(examine):
     ):
         assert examine(text, "Mixer", bind={"Mixer": pin | wrong}, **options).verdict in (
             "fails",
+            "differs",
             "unverified",
         )
 
@@ -367,7 +368,7 @@ class InputEmbedding(nn.Module):
         return self.tokens(ids) + self.table[: ids.size(1)]
 """
     report = examine(text, "InputEmbedding", checks=["POS-1"])
-    assert (report.verdict, faults(report)) == ("fails" if found else "conforms", found)
+    assert (report.verdict, faults(report)) == ("differs" if found else "conforms", found)
 
 
 def test_running_on_one_sample_alone_is_no_convention(examine):

@@ -85,7 +85,7 @@ def test_the_innermost_part_takes_the_blame():
     ("old", "new", "through"),
     [
         ("-math.inf", "0", "through    attention [mask-fill-zero]: fails"),
-        ("query.size(-1))", "query.size(-1) + 1)", "through    attention: fails"),
+        ("query.size(-1))", "query.size(-1) + 1)", "through    attention: differs"),
     ],
 )
 def test_layers_do_not_repeat_the_blame_for_a_part_named_or_not(tmp_path, old, new, through):

@@ -10,7 +10,7 @@ import torch
 
 from plants import PAPER
 from transformer_conformance import verify
-from transformer_conformance.discovery.reading import read_statements
+from transformer_conformance.discovery.reading import read
 from transformer_spec import InputError
 
 SCRIPT = """
@@ -155,7 +155,7 @@ def test_a_file_that_cannot_be_read_is_refused_alone_and_listed_in_a_folder():
         with pytest.raises(InputError, match=f"cannot read .*{name}"):
             verify(name)
     report = verify(".", **FORMULAS)
-    assert (report.verdict, sorted(report.skipped)) == ("conforms", ["a.ipynb", "old.py"])
+    assert (report.exit_code, [item.name for item in report.unjudged]) == (2, ["a.ipynb", "old.py"])
 
 
 def test_only_a_real_adapter_has_its_file_run():
@@ -171,5 +171,9 @@ def test_only_real_magics_are_removed(tmp_path):
     (script := tmp_path / "a.py").write_text("x = (7\n%width)")
     cell = {"cell_type": "code", "source": "! pip install \\\n  torch\nimport math"}
     (notebook := tmp_path / "a.ipynb").write_text(json.dumps({"cells": [cell]}))
-    found = [ast.unparse(s) for path in (script, notebook) for s in read_statements(path)]
-    assert found == ["x = 7 % width", "pass", "import math"]
+    found = [ast.unparse(s) for path in (script, notebook) for s in read(path).statements]
+    assert found == [
+        "x = 7 % width",
+        "get_ipython().system(' pip install    torch')",
+        "import math",
+    ]

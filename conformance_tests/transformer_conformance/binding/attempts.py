@@ -27,7 +27,7 @@ _OWN_HEADS = (1, 8, 4, 2)
 
 
 class NoComponent(Exception):
-    """The definition is something else than its name suggested. The message says what."""
+    """The definition is no component on its own. The message says what."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Binding:
     """Signs that another attempt may do better."""
     mask_encodings: frozenset[str] = frozenset()
     """Those that it takes or, for a builder of masks, gives."""
+    beyond: str = ""
+    """A feature of it that its component lacks."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Attempt:
                 built.silenced.add(name)
                 built.library.overwrite(parameter, 0 * parameter)
                 built.library.freeze(parameter)
+        _stand_in_for_a_checkpoint(built)
         roles = {name: str(role) for name, role in self.call.roles.items()}
         if weights := {n: r.removeprefix("weight ") for n, r in roles.items() if "weight " in r}:
             built.module = built.library.holder(self._own_weights(weights, built))
@@ -87,6 +90,14 @@ class Attempt:
         known = {name: p.shape for part in parts for name, p in parameters(part, config).items()}
         shapes = {own: known[name][:: -1 if self.transposed else 1] for own, name in names.items()}
         return {own: np.full(shape, float(names[own] == "gain")) for own, shape in shapes.items()}
+
+
+def _stand_in_for_a_checkpoint(built: Built) -> None:
+    """Code for inference alone leaves its parameters both frozen and empty, to be loaded later."""
+    if built.library.name == "torch":
+        for parameter in built.library.parameters(built.module).values():
+            if not parameter.requires_grad and parameter.isnan().all():
+                parameter.normal_(float(parameter.ndim == 1), 0.02).requires_grad_()
 
 
 @dataclass

@@ -27,6 +27,7 @@ from transformer_conformance.binding.entries import (
     unused_matrices,
 )
 from transformer_conformance.binding.grouping import Mismatch
+from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.kernel_features import kernel_features, with_features
 from transformer_conformance.binding.mask_forms import ADDED, MaskForm
 from transformer_conformance.binding.mask_search import (
@@ -40,16 +41,17 @@ from transformer_conformance.binding.mask_search import (
 from transformer_conformance.binding.pins import mask_advice
 from transformer_conformance.binding.recipe import PROBE, Built, Subject
 from transformer_conformance.binding.slots import pattern
+from transformer_conformance.binding.unbound import likeliest_component
 from transformer_conformance.binding.weights import groups_of
 from transformer_conformance.binding.wrapping import wrapping
-from transformer_conformance.discovery.kinds import says, words
+from transformer_conformance.discovery.kinds import ATTENDING, says
 from transformer_conformance.harness.interface import with_signature
 from transformer_conformance.records.dtypes import Array
-from transformer_conformance.records.exceptions import Unverifiable
+from transformer_conformance.records.exceptions import Raised, Unverifiable
 from transformer_reference.attention import attention
-from transformer_spec.variants import Choice
 
 _BY_PATTERN = {"A": "multi_head_attention", "AF": "encoder_layer", "AAF": "decoder_layer"}
+_PLACES = "scores that depend on positions"
 _LAZY = r"^lazy\b", r"dense|^param$|^add weight$|^(multi head|self) .*attention$"
 """What makes parameters in a first call: in PyTorch, and in Flax or Keras."""
 
@@ -64,19 +66,45 @@ class Masks:
     doubt: str = ""
 
 
-def bind_attending(subject: Subject) -> Binding:
-    def inputs(built: Built) -> str:
-        lazy = says(_LAZY[subject.library.name == "jax"], subject.definition.all_mentions)
-        weighted = bool(lazy or subject.library.parameters(built.module))
-        weighted = weighted and subject.pin.component != "attention"
-        return "states" if weighted else "heads"
+def attending_inputs(built: Built) -> str:
+    """States for code that has weights, or will make some. Otherwise queries, keys and values."""
+    subject = built.recipe.subject
+    lazy = says(_LAZY[subject.library.name == "jax"], subject.definition.all_mentions)
+    weighted = lazy or subject.library.parameters(built.module)
+    return "states" if weighted and subject.pin.component != "attention" else "heads"
 
+
+def bind_attending(subject: Subject) -> Binding:
     failures = Failures(subject)
-    found = attempts(failures, inputs, sequences=3)
+    found = (
+        a for a in attempts(failures, attending_inputs, sequences=3) if _in_order(failures, *a)
+    )
     return best(
         failures,
         (_weighted(a, b) if a.inputs == "states" else _plain(a, b) for a, b in found),
     )
+
+
+def _in_order(failures: Failures, attempt: Attempt, bench: Bench) -> bool:
+    """Whether three arrays whose names say nothing behave as the queries, keys and values.
+
+    Where all values are alike, the keys make no difference.
+    """
+    names = [name for name, role in attempt.call.roles.items() if role in SEQUENCES[1:]]
+    told = [n for n in names if n in attempt.subject.pinned or hints.projection_role(n)]
+    if len(names) < 2 or len(told) == 2:
+        return True
+    alike = np.repeat(bench.draw(1), LENGTH, axis=-2)
+    one, other = (
+        bench.run(attempt.call, {"key": bench.draw(LENGTH), "value": alike}) for _ in range(2)
+    )
+    as_written = [role for role in attempt.call.roles.values() if role in SEQUENCES] == [*SEQUENCES]
+    crosses = as_written or bench.run(attempt.call, {"key": bench.draw(LENGTH + 1)}) is not None
+    if one is not None and bench.same(one, other) and crosses:
+        return True
+    error = Raised(f"does not treat {' and '.join(names)} as keys and values")
+    failures.note(attempt.call, error, [name for name in names if name not in told])
+    return False
 
 
 def _plain(attempt: Attempt, bench: Bench) -> Binding:
@@ -88,18 +116,21 @@ def _plain(attempt: Attempt, bench: Bench) -> Binding:
         config = replace(
             PROBE, heads=1, d_model=query.shape[-1], max_length=arrays[0].shape[-2] + 1
         )
+        if scaled_by_callers and features.get("scale") is None:
+            features["scale"] = query.shape[-1] ** -0.5
         own = replace(masks, call=with_features(masks.call, extensions, features))
         return _calling(own, SEQUENCES)(attempt.build(config))(query, *arrays, **features)
 
     extensions = kernel_features(bench, masks.call, "causal" in masks.flags)
+    scaled_by_callers = "scale" in extensions and _is_scaled_by_callers(attempt, bench, masks.call)
     make = with_signature(call, SEQUENCES, [*masks.carriers, *masks.flags, *extensions])
+    beyond = _PLACES if bench.knows_positions(masks.call) else ""
     entry = entry_for(
         attempt.recipe,
         "attention",
         make,
-        str(masks.call) + f"; takes {', '.join(extensions)}" * bool(extensions),
-        settled=_causality(attempt.subject, masks),
-        tentative=tentative(replace(attempt, call=masks.call), bench),
+        str(masks.call) + (f"; takes {', '.join(extensions)}" if extensions else ""),
+        tentative=tentative(attempt, beyond=beyond),
         doubt=masks.doubt,
     )
     # A scale that the caller supplies is ours to get right.
@@ -107,7 +138,19 @@ def _plain(attempt: Attempt, bench: Bench) -> Binding:
     output, x = bench.run(masks.call), bench.arrays["query"]
     supplied = any(re.search(r"root_d_k|value=\d", role) for role in roles)
     wrong = supplied and (output is None or not np.allclose(output, attention(x, x, x), atol=1e-3))
-    return Binding(entry, attempt.recipe, wrong, _encodings(masks))
+    crosses = bench.run(masks.call, {"key": bench.draw(LENGTH + 1)}) is not None
+    return Binding(entry, attempt.recipe, wrong + (not crosses), _encodings(masks), beyond)
+
+
+def _is_scaled_by_callers(attempt: Attempt, bench: Bench, call: Call) -> bool:
+    """Left alone it does not scale, which its callers may make up for. They are judged too."""
+    output, x = bench.run(call), bench.arrays["query"]
+    unscaled = attention(x * x.shape[-1] ** 0.5, x, x)
+    return (
+        bool(attempt.subject.users)
+        and output is not None
+        and np.allclose(output, unscaled, atol=1e-3)
+    )
 
 
 def _weighted(attempt: Attempt, bench: Bench) -> Binding:
@@ -117,11 +160,15 @@ def _weighted(attempt: Attempt, bench: Bench) -> Binding:
     attempt = replace(attempt, call=masks.call)
     taken = tuple(role for role in SEQUENCES if attempt.call.takes(role))
     arrays = {"encoder_layer": taken[:1], "decoder_layer": SEQUENCES[:2]}.get(component, taken)
-    settled = _causality(subject, masks)
-    if component == "multi_head_attention":
-        settled |= wrapping(bench, attempt.call)
-    calling = _calling(masks, arrays)
-    binding = as_block(attempt, bench, component, calling, settled=settled, doubt=masks.doubt)
+    binding = as_block(
+        attempt,
+        bench,
+        component,
+        _calling(masks, arrays),
+        settled=wrapping(bench, attempt.call) if component == "multi_head_attention" else {},
+        doubt=masks.doubt,
+        beyond=_PLACES if bench.knows_positions(attempt.call) else "",
+    )
     entry = replace(binding.entry, flaw=binding.entry.flaw or _idle(attempt, bench, component))
     if (entry.unmatched or entry.flaw) and bench.is_causal(attempt.call):
         entry = replace(entry, settled={**entry.settled, "causality": "built_in"})
@@ -129,7 +176,8 @@ def _weighted(attempt: Attempt, bench: Bench) -> Binding:
     crosses = (
         len(arrays) == 1 or bench.run(attempt.call, {"key": bench.draw(LENGTH + 1)}) is not None
     )
-    return Binding(entry, binding.recipe, binding.blemishes + 2 * (not crosses), _encodings(masks))
+    blemishes = binding.blemishes + 2 * (not crosses)
+    return replace(binding, entry=entry, blemishes=blemishes, mask_encodings=_encodings(masks))
 
 
 def _component(attempt: Attempt, bench: Bench) -> str:
@@ -138,23 +186,25 @@ def _component(attempt: Attempt, bench: Bench) -> str:
         return subject.pin.component
     with suppress(Mismatch):
         found = pattern(groups_of(bench, attempt.call))
-    stack, name = _is_stack(attempt), words(subject.definition.name)
+    if _is_stack(attempt) or re.fullmatch("(AA?F){2,}", found):
+        raise NoComponent("a stack of layers, which is compared only inside a model")
     required = {
         attempt.call.roles.get(p.name) for p in bench.built.parameters() if p.default is p.empty
     }
-    if found in ("A", "AF") and not stack and unused_matrices(bench, attempt.call):
-        # What it was meant to be shows in its name and its arguments.
-        if "decoder" in name and "key" in required:
-            return "decoder_layer"
-        if re.search("(layer|block)$", name) and not re.search("att|head", name):
-            return "encoder_layer"
-    if found in _BY_PATTERN and (found != "AAF" or attempt.call.takes("key")) and not stack:
+    own = bench.library.parameters(bench.built.module)
+    idle = [tuple(own[name].shape) for name in unused_matrices(bench, attempt.call)]
+    # The parameters that it never uses show what it was meant to be.
+    if idle and "key" in required and found in ("AF", "AA"):
+        return "decoder_layer"
+    if found == "A" and any(max(shape) > bench.config.d_model for shape in idle):
+        return "encoder_layer"
+    if found in _BY_PATTERN and (found != "AAF" or attempt.call.takes("key")):
         return _BY_PATTERN[found]
-    if stack or not re.search(r"att|mh|msa|head|layer|block", name):
-        raise NoComponent("a stack, checked through its layers and its model")
-    if re.search(r"att|mh|msa|head", name) and "F" not in found:
-        return "multi_head_attention"
-    return "decoder_layer" if "decoder" in name and attempt.call.takes("key") else "encoder_layer"
+    # Only the laws will run, and they are the same under each of these headings.
+    likeliest = likeliest_component(subject.definition, ATTENDING)
+    if likeliest == "decoder_layer" and not attempt.call.takes("key"):
+        return "encoder_layer"
+    return "multi_head_attention" if likeliest == "attention" else likeliest
 
 
 def _idle(attempt: Attempt, bench: Bench, component: str) -> str:
@@ -169,23 +219,24 @@ def _idle(attempt: Attempt, bench: Bench, component: str) -> str:
 
 
 def _is_stack(attempt: Attempt) -> bool:
-    """Whether it has more parameters when asked for more layers."""
+    """Whether it does more with its parameters when asked for more layers."""
     if "layers" not in attempt.recipe.taken:
         return False
-    modules = (attempt.build(replace(PROBE, layers=layers)).module for layers in (1, 2))
-    one, two = (len(attempt.subject.library.parameters(module)) for module in modules)
-    return one != two or not re.search(r"layer|block|att", words(attempt.subject.definition.name))
-
-
-def _causality(subject: Subject, masks: Masks) -> dict[str, Choice]:
-    """A name that promises causality, with no way to ask for it, has to keep its promise."""
-    promised = re.search(r"causal|masked self", words(subject.definition.name))
-    askable = "mask" in masks.carriers or "causal" in masks.flags
-    return {"causality": "built_in"} if promised and not askable else {}
+    benches = [attempt.bench(replace(PROBE, layers=layers)) for layers in (1, 2)]
+    one, two = (
+        bench.run(attempt.call) is not None and bench.uses(attempt.call) for bench in benches
+    )
+    return one != two
 
 
 def _masks(subject: Subject, bench: Bench, call: Call) -> Masks:
     masks, faulty = Masks(call), []
+    for name in [] if call.masks else _left_at_none(bench, call):
+        tried = replace(call, roles={**call.roles, name: "mask"}, masks={name: MaskUse()})
+        found = _forms(subject, bench, tried, name)
+        if found and found[-1].grade >= WORKS_IF_SHARED:
+            masks.call = call = tried
+            break
     names = [name for name in call.masks if not hints.matches(hints.QUERY_MASK, name)]
     for name in sorted(names, key=lambda name: not hints.matches(hints.PADDING, name)):
         found = _forms(subject, bench, masks.call, name)
@@ -227,6 +278,13 @@ def _masks(subject: Subject, bench: Bench, call: Call) -> Masks:
         keyed = {name: replace(use, hides="key") for name, use in masks.call.masks.items()}
         masks.call = masks.call.with_masks(keyed)
     return masks
+
+
+def _left_at_none(bench: Bench, call: Call) -> list[str]:
+    """The arguments that may be a mask, although their names do not say so."""
+    optional = [p.name for p in bench.built.parameters() if p.default is None]
+    unknown = [name for name in optional if call.roles.get(name, Fixed(None)) == Fixed(None)]
+    return [name for name in unknown if name not in bench.built.recipe.subject.pinned][:2]
 
 
 def _forms(subject: Subject, bench: Bench, call: Call, name: str) -> list[Found]:

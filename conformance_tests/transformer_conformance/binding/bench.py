@@ -1,10 +1,7 @@
 """Probes that show how a definition behaves. None of them consults the reference."""
 
-import re
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import CodeType, FrameType
 
 import numpy as np
 
@@ -19,9 +16,6 @@ from transformer_spec import END
 BATCH, LENGTH = 3, 6
 FIRST_WORD = END + 1
 _NOISE = 2e-5
-_LIBRARIES = re.compile(
-    rf"({'|'.join(sys.stdlib_module_names)}|torch|numpy|einops|jax\w*|flax|keras|opt_einsum|transformer_\w+)\b"
-)
 
 
 class Bench:
@@ -108,22 +102,6 @@ class Bench:
         )
         return [name for name in used if name in self.initial]
 
-    def executed(self, call: Call) -> list[CodeType]:
-        """The Python functions that a call goes through, outside the libraries and the suite."""
-        codes: list[CodeType] = []
-
-        def note(frame: FrameType, event: str, argument: object) -> None:
-            if event == "call" and not _LIBRARIES.match(frame.f_globals.get("__name__", "")):
-                codes.append(frame.f_code)
-
-        before = sys.gettrace()
-        sys.settrace(note)
-        try:
-            self.run(call)
-        finally:
-            sys.settrace(before)
-        return codes
-
     def altered(self, role: str, where: tuple[int | slice, int | slice]) -> dict[str, Array]:
         """The inputs, with other contents at (sample, position) of one of them."""
         old, new = self.arrays[role].copy(), self.draw(LENGTH)
@@ -160,6 +138,19 @@ class Bench:
     def is_causal(self, call: Call) -> bool:
         reach = self.influence(call, "query")
         return reach is not None and not np.triu(reach, 1).any() and bool(np.tril(reach, -1).any())
+
+    def knows_positions(self, call: Call) -> bool:
+        """Whether attention is a sound mean of the values, with weights that depend on places.
+
+        So it is with rotary positions, ALiBi or a window, and not with axes that are mixed up.
+        """
+        x = self.arrays["query"]
+        exchanged = x[..., [1, 0, *range(2, LENGTH)], :]
+        before, after = self.run(call), self.run(call, {"query": exchanged})
+        if before is None or not self.moved(before, after)[:, -1].all():
+            return False
+        alike = self.run(call, {"query": np.repeat(x[..., :1, :], LENGTH, axis=-2)})
+        return alike is not None and self.same(alike, np.repeat(alike[..., :1, :], LENGTH, axis=-2))
 
     def _randomise(self) -> None:
         own, width = self.library.parameters(self.built.module), self.config.d_model

@@ -2,12 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
+from transformer_conformance.binding import hints
 from transformer_conformance.binding.arrangement import Arrangement
-from transformer_conformance.binding.attempts import Binding, NoComponent
-from transformer_conformance.binding.attending import bind_attending
+from transformer_conformance.binding.attempts import Binding, Failures, NoComponent, builds
+from transformer_conformance.binding.attending import attending_inputs, bind_attending
 from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.loss import bind_loss
 from transformer_conformance.binding.model import bind_model
@@ -16,6 +19,7 @@ from transformer_conformance.binding.pins import SKIP, Pin, read_pin
 from transformer_conformance.binding.pointwise import WITHIN_A_MODEL, bind_pointwise
 from transformer_conformance.binding.positions import bind_causal_mask, bind_positions
 from transformer_conformance.binding.recipe import Recipe, Subject
+from transformer_conformance.binding.recognition import RECOGNISED, recognise
 from transformer_conformance.binding.recurrent.attention import bind_alignment
 from transformer_conformance.binding.recurrent.cell import bind_cell
 from transformer_conformance.binding.recurrent.decoder import bind_decoder
@@ -25,14 +29,12 @@ from transformer_conformance.binding.search import bind_search
 from transformer_conformance.binding.softmax import bind_softmax
 from transformer_conformance.binding.unbound import unbound
 from transformer_conformance.discovery.definitions import Definition
+from transformer_conformance.discovery.effects import first_effect
 from transformer_conformance.discovery.kinds import (
     ALIGNING,
     ATTENDING,
     KIND_OF,
-    is_beyond_the_spec,
-    kind_of,
-    says,
-    words,
+    suggested_kind,
 )
 from transformer_conformance.harness.target_code import quiet, step
 from transformer_conformance.libraries import load_library
@@ -68,36 +70,68 @@ _BINDERS: dict[str, Callable[[Subject], Binding]] = {
 
 _OTHER_LIBRARIES = {"tensorflow", "haiku", "equinox", "mxnet", "paddle", "mlx"}
 _ON_JAX = {"jax", "flax", "keras"}
-_ROTARY = r"\b(rotary|rope|freqs|cos)\b"
 _INVERSION = r"~|logical_not|== *(0|False)|\b1(\.0?)? *- |masked_fill|where|\bnot\b|\.eq\(0"
 
 
 class Binder:
-    """Binds a definition on first use, and once."""
+    """Recognises and binds a definition on first use, and once."""
 
     def __init__(self, definitions: Sequence[Definition], settings: Settings) -> None:
         """`definitions` are all that the target has, whether asked for or not."""
-        self._all, self._device = definitions, settings.device
-        self._pins = {name: read_pin(name, table) for name, table in settings.bind.items()}
-        self._held = settings.held
+        self._all, self._device, self._held = definitions, settings.device, settings.held
+        self.pins = {name: read_pin(name, table) for name, table in settings.bind.items()}
         self._arrangements: dict[tuple[str, ...], Arrangement] = {}
+        self._kinds: dict[Definition, str | None] = {}
         self._outcomes: dict[Definition, Binding | TargetComponent | str] = {}
-        self.kinds = {d: kind for d in definitions if (kind := self._kind(d))}
+        self._presumed: set[Definition] = set()
+        """Those that only their name or their code suggests to be of their kind."""
+        self._why_not: dict[Definition, str] = {}
+
+    def kind(self, definition: Definition) -> str | None:
+        """What a pin says, or else what its behaviour shows, or else what its name suggests."""
+        if definition not in self._kinds:
+            self._kinds[definition] = None  # It may be built from itself.
+            self._kinds[definition] = self._find_kind(definition)
+        return self._kinds[definition]
 
     def entry(self, definition: Definition) -> TargetComponent | str:
         """Or why it is no component."""
+        if not self.kind(definition):
+            return self._why_not.get(definition, "no probe showed it to be a component")
         outcome = self._outcome(definition)
         if isinstance(outcome, Binding):
             return self._agreeing(definition, outcome)
         if isinstance(outcome, TargetComponent) and isinstance(outcome.make, Unverifiable):
-            inner = [d for d in definition.direct_uses if self.kinds.get(d) == "transformer"]
+            inner = self._of_kind("transformer", definition.direct_uses)
             for binding in self._bound(inner) if outcome.component == "transformer" else ():
                 if binding.entry.settled.get("stacks") != "encoder_only":
-                    return f"a wrapper around {binding.entry.name}"
+                    return f"a wrapper around {binding.entry.name}, which cannot be called itself"
         return outcome
 
+    def is_left_to_a_user(self, definition: Definition) -> bool:
+        """Alone it would be unverified, and one that contains it is compared as a whole."""
+        outcome = self._outcome(definition)
+        if isinstance(outcome, TargetComponent):
+            doubtful = isinstance(outcome.make, Unverifiable)
+        else:
+            doubtful = isinstance(outcome, Binding) and bool(outcome.beyond)
+        wholes = self._bound(self.users(definition)) if doubtful else []
+        compared = any(not (whole.entry.unmatched or whole.beyond) for whole in wholes)
+        return compared and not self._pin(definition).component
+
+    def has_parameters(self, definition: Definition) -> bool:
+        """A module that cannot be built is taken to have some."""
+        if not definition.is_module:
+            return False
+        if definition in self._why_not:
+            return True
+        with suppress(Exception), step(definition.label), quiet():
+            subject = self._subject(definition, ATTENDING)
+            return attending_inputs(next(builds(Failures(subject)))) == "states"
+        return True
+
     def users(self, definition: Definition) -> list[Definition]:
-        return [other for other in self.kinds if definition in other.uses]
+        return [other for other in self._all if definition in other.uses]
 
     def parts_given(self, definition: Definition) -> list[Definition]:
         """The parts that its constructor takes ready-made."""
@@ -107,43 +141,62 @@ class Binder:
         classes = {
             getattr(value.value, "__name__", "") for value in values if isinstance(value, Fixed)
         }
-        parts += [other for other in self.kinds if other.name in classes]
+        parts += [other for other in self._all if other.name in classes]
         return [*parts, *(inner for part in parts for inner in part.uses)]
 
-    def is_incidental(self, definition: Definition) -> bool:
-        """An MLP or an embedding that lies apart from the target's Transformer, unused by it."""
-        generic = re.search(r"mlp|embed|dropout", words(definition.name))
-        cores = [d for d, kind in self.kinds.items() if kind in (ATTENDING, "transformer")]
-        near = any(definition in core.uses or core.file == definition.file for core in cores)
-        return bool(
-            generic and cores and not near and self.kinds[definition] != "positional_encoding"
-        )
-
     def _pin(self, definition: Definition) -> Pin:
-        return self._pins.get(definition.name, Pin())
+        return self.pins.get(definition.name, Pin())
 
-    def _kind(self, definition: Definition) -> str | None:
+    def _of_kind(self, kind: str, definitions: Iterable[Definition]) -> list[Definition]:
+        return [definition for definition in definitions if self.kind(definition) == kind]
+
+    def _find_kind(self, definition: Definition) -> str | None:
         if pinned := self._pin(definition).component:
             return None if pinned == SKIP else KIND_OF.get(pinned, pinned)
-        return kind_of(definition, self._all)
+        suggested = suggested_kind(definition, self._all)
+        if suggested and suggested not in RECOGNISED:
+            return suggested
+        if not suggested and not definition.takes_input:
+            self._why_not[definition] = "no check ran it"
+            return None
+        if not suggested and (effect := first_effect(definition, _is_setting)):
+            self._why_not[definition] = f"it was not tried, since it uses {effect}"
+            return None
+        shown = None
+        try:
+            with step(definition.label), quiet(), self._library(definition).seeded(0):
+                shown = recognise(partial(self._subject, definition), suggested)
+        except InputError:
+            raise
+        except Exception as error:  # If it is bound all the same, its binder meets this again.
+            self._why_not[definition] = f"it could not be tried: {error}"
+        if suggested and not shown:
+            self._presumed.add(definition)
+        return shown or suggested
 
     def _outcome(self, definition: Definition) -> Binding | TargetComponent | str:
         if definition not in self._outcomes:
-            self._outcomes[definition] = "is built from itself"
+            self._outcomes[definition] = "it is built from itself"
             self._outcomes[definition] = self._bind(definition)
         return self._outcomes[definition]
 
-    def _bound(self, definitions: Sequence[Definition]) -> list[Binding]:
-        return [b for d in definitions if isinstance(b := self._outcome(d), Binding)]
+    def _bound(self, definitions: Iterable[Definition]) -> list[Binding]:
+        outcomes = [self._outcome(d) for d in definitions if self.kind(d)]
+        return [outcome for outcome in outcomes if isinstance(outcome, Binding)]
 
     def _bind(self, definition: Definition) -> Binding | TargetComponent | str:
-        kind, pinned = self.kinds[definition], self._pin(definition).component
+        kind, pinned = self.kind(definition), self._pin(definition).component
+        assert kind
         if not pinned and (reason := self._left_out(definition, kind)):
             return reason
         if kind not in _BINDERS:
             raise InputError(f"{definition.name}: a {kind} is checked only through an adapter")
         try:
-            subject = self._subject(definition, kind)
+            subject = replace(
+                self._subject(definition, kind),
+                presumed=definition in self._presumed,
+                beyond=self._beyond(definition, kind),
+            )
             with step(definition.label), quiet(), subject.library.seeded(0):
                 return _BINDERS[kind](subject)
         except NoComponent as reason:
@@ -155,62 +208,67 @@ class Binder:
 
     def _left_out(self, definition: Definition, kind: str) -> str:
         """Why it needs no binding of its own, if so."""
-        if whole := self._checked_through(definition, kind):
-            return f"checked through {whole}"
-        if kind == "embedding" and "positional_encoding" in map(self.kinds.get, definition.uses):
+        if kind == "embedding" and self._of_kind("positional_encoding", definition.uses):
             return WITHIN_A_MODEL
-        return "not in the spec" if is_beyond_the_spec(definition, kind) else ""
-
-    def _checked_through(self, definition: Definition, kind: str) -> str:
-        """The name of a bound definition whose checks cover this one."""
         if kind == "transformer":
-            return self._covering(definition)
-        users = self.users(definition)
-        if kind in ("bleu", "beam_search"):
-            callers = self._bound([d for d in users if self.kinds[d] == kind])
-            return next((binding.entry.name for binding in callers), "")
-        if kind in (ATTENDING, "positional_encoding") and says(_ROTARY, definition.all_mentions):
-            models = self._bound([d for d in users if self.kinds[d] == "transformer"])
-            return next((b.entry.name for b in models if b.entry.component == "rotary_decoder"), "")
-        return ""
+            whole = self._covering(definition)
+        elif kind in ("bleu", "beam_search"):
+            callers = self._bound(self._of_kind(kind, self.users(definition)))
+            whole = next((binding.entry.name for binding in callers), "")
+        else:
+            return ""
+        return whole and f"{whole} is checked in its place"
 
     def _covering(self, definition: Definition) -> str:
         """A bound model that contains it or, for a function that builds one, the class itself."""
-        models = [d for d, kind in self.kinds.items() if kind == "transformer"]
         if definition.is_class:
-            wholes = [d for d in models if definition in d.uses and d.is_class]
+            wholes = [user for user in self.users(definition) if user.is_class]
         else:
-            wholes = [d for d in models if d in definition.direct_uses]
-        found = [b.entry for b in self._bound(wholes) if not b.entry.unmatched]
+            wholes = definition.direct_uses
+        bound = self._bound(self._of_kind("transformer", wholes))
+        found = [binding.entry for binding in bound if not binding.entry.unmatched]
         both = [
             e for e in found if definition.is_class or e.settled.get("stacks") != "encoder_only"
         ]
         return both[0].name if both else ""
 
+    def _beyond(self, definition: Definition, kind: str) -> str:
+        """A part of it that the paper's layers and model have no place for."""
+        if kind not in (ATTENDING, "transformer"):
+            return ""
+        if norms := self._of_kind("rms_norm", definition.uses):
+            return f"{norms[0].name}, an RMS norm"
+        # Binding the parts first also shows best which weight is which.
+        parts = self._bound(self._of_kind(ATTENDING, reversed(definition.uses)))
+        return next((part.beyond for part in parts if part.beyond), "")
+
     def _subject(self, definition: Definition, kind: str) -> Subject:
-        users, library = self.users(definition), self._library(definition)
-        parts: dict[str, list[Recipe]] = defaultdict(list)
-        if kind == ATTENDING and re.search("layer|block|coder", words(definition.name)):
-            simpler = [
-                d
-                for d, k in self.kinds.items()
-                if d.is_class
-                and d.file
-                and definition.file
-                and d.file.parent == definition.file.parent
-                and (
-                    k in ("feed_forward", "layer_norm")
-                    or (k == ATTENDING and says("att|mha", [d.name]))
-                )
-            ]
-            for binding in self._bound(simpler):
-                parts[binding.entry.component].append(binding.recipe)
-        rotary = says(r"\b(rotary|rope)\b", definition.all_mentions)
-        if kind == "transformer" and not rotary:  # The parts show best which weight is which.
-            self._bound([d for d in reversed(definition.uses) if self.kinds.get(d) == ATTENDING])
-        configs = [d for d in self._all if d.is_configuration]
-        around = parts, configs, users, self._held, self._arrangements
-        return Subject(definition, kind, library, self._pin(definition), *around)
+        return Subject(
+            definition,
+            kind,
+            self._library(definition),
+            self._pin(definition),
+            parts=partial(self._parts_beside, definition) if kind == ATTENDING else dict,
+            configs=[d for d in self._all if d.is_configuration],
+            users=[d for d in self.users(definition) if d.is_class or d.takes_input],
+            held=self._held,
+            arrangements=self._arrangements,
+        )
+
+    def _parts_beside(self, definition: Definition) -> dict[str, list[Recipe]]:
+        """By component, for a constructor that takes ready-made parts."""
+        folder = definition.file and definition.file.parent
+        beside = [
+            other
+            for other in self._all
+            if other.is_class and other.file and other.file.parent == folder
+            if other is not definition and definition not in other.uses
+            if self.kind(other) in (ATTENDING, "feed_forward", "layer_norm")
+        ]
+        parts = defaultdict(list)
+        for binding in self._bound(beside):
+            parts[binding.entry.component].append(binding.recipe)
+        return parts
 
     def _library(self, definition: Definition) -> Library:
         packages, around = definition.all_packages, self.users(definition) or self._all
@@ -236,7 +294,7 @@ class Binder:
         entry = binding.entry
         if entry.component != "causal_mask":
             return entry
-        attending = self._bound([d for d, kind in self.kinds.items() if kind == ATTENDING])
+        attending = self._bound(self._of_kind(ATTENDING, self._all))
         taken = {e.replace("1 ", "true ") for b in attending for e in b.mask_encodings}
         callers = [d.code for d in self._all if definition in d.direct_uses]
         (own,) = binding.mask_encodings
@@ -244,3 +302,8 @@ class Binder:
             return entry
         message = f"its encoding is '{own}', but the attention beside it takes '{min(taken)}'"
         return replace(entry, make=Violation(message, fault="mask-inverted"))
+
+
+def _is_setting(name: str) -> bool:
+    """A global that takes the size of each case, so that its own statement never runs."""
+    return bool(hints.size_roles(name, ATTENDING)) and not hints.usual_values(name)

@@ -15,7 +15,7 @@ from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.pins import advice
 from transformer_conformance.binding.recipe import PROBE, Built, Recipe
 from transformer_conformance.binding.weights import Weights, probe_config
-from transformer_conformance.discovery.kinds import BEYOND_THE_PAPER, says
+from transformer_conformance.discovery.kinds import says
 from transformer_conformance.harness.interface import CONFIG_FIELDS, with_signature
 from transformer_conformance.records.dtypes import Array
 from transformer_conformance.records.exceptions import Raised, Uninformative
@@ -23,10 +23,6 @@ from transformer_conformance.records.target_component import TargetComponent
 from transformer_spec import Block, Config
 from transformer_spec.variants import Choice
 
-_MODERN = (
-    r"\b(rms|rmsnorm|rotary|rotate|rope|alibi|slopes|freqs cis|rel(ative)? pos\w*|softcap\w*|"
-    r"window size)\b"
-)
 _PROJECTS = r"\b(linear|dense|proj\w*|self output)\b"
 _UNTAKEN = Config(layers=1, heads=1, dropout=0.0, vocab_size=PROBE.vocab_size, max_length=32)
 
@@ -36,10 +32,14 @@ def entry_for(
 ) -> TargetComponent:
     definition = recipe.subject.definition
     conventions = {"built": str(recipe)} if recipe.arguments else {}
+    if recipe.subject.presumed and not more.get("tentative"):
+        line = advice(definition.name, "component", component)
+        more["tentative"] = f"it does not behave as one; if it is meant to, {line}"
     return TargetComponent(
         component=component,
         target=definition.label,
         name=definition.name,
+        location=definition.location,
         library=recipe.subject.library.name,
         make=make,
         conventions=conventions | {"called": called} | more.pop("conventions", {}),
@@ -57,10 +57,15 @@ def as_block(
     ids: Callable[[Config], Array] | None = None,
     called: str = "",
     doubt: str = "",
+    beyond: str = "",
 ) -> Binding:
-    """For a component that has parameters. `calling` gives the call of the spec's protocol."""
+    """For a component that has parameters. `calling` gives the call of the spec's protocol.
+
+    `beyond` is a feature that it has shown, and that the component lacks.
+    """
     subject, weights = attempt.subject, None
-    unmatched = "" if component == "rms_norm" else _beyond_the_paper(bench, attempt.call)
+    foreign = "" if component == "rms_norm" else _foreign_part(attempt, bench)
+    unmatched = foreign and f"it has {foreign}, which this component does not cover"
     try:
         weights = None if unmatched else Weights(component, bench, attempt.call, attempt.bench)
     except Mismatch as mismatch:
@@ -124,7 +129,7 @@ def as_block(
         unmatched=unmatched and f"only the laws that need no weights ran: {unmatched}",
         flaw=flaw,
         heads=own_heads,
-        tentative=tentative(attempt, bench, weights.unsure if weights else ""),
+        tentative=tentative(attempt, weights.unsure if weights else "", beyond),
         doubt=doubt,
         adopt=adopt if weights and component == "transformer" else None,
     )
@@ -134,6 +139,7 @@ def as_block(
         4 * bool(unmatched)
         + bool(unused_matrices(bench, attempt.call))
         + bool(weights and weights.unsure),
+        beyond=foreign or beyond,
     )
 
 
@@ -144,14 +150,11 @@ def unused_matrices(bench: Bench, call: Call) -> list[str]:
     ]
 
 
-def tentative(attempt: Attempt, bench: Bench, unsure: str = "") -> str:
+def tentative(attempt: Attempt, unsure: str = "", beyond: str = "") -> str:
     """Why the binding itself may be to blame for a wrong output."""
     definition, start = attempt.subject.definition, "its output differs from the reference, but"
-    codes = bench.executed(attempt.call)
-    if name := says(_MODERN, {n for code in codes for n in (*code.co_varnames, *code.co_names)}):
-        return f"{start} its code has {name}, which this component does not cover"
-    if says(BEYOND_THE_PAPER, [definition.name]):
-        return f"{start} its name suggests a feature that it cannot be told to leave out"
+    if beyond:
+        return f"{start} it has {beyond}, which this component does not cover"
     if attempt.guessed:
         name = attempt.guessed[0]
         return f"{start} {name} was a guess; {advice(definition.name, f'arguments.{name}', 'ROLE')}"
@@ -162,12 +165,14 @@ def tentative(attempt: Attempt, bench: Bench, unsure: str = "") -> str:
     return ""
 
 
-def _beyond_the_paper(bench: Bench, call: Call) -> str:
+def _foreign_part(attempt: Attempt, bench: Bench) -> str:
+    """One with which the paper's layer or model cannot be compared."""
     module = bench.built.module
-    parts = module.modules() if bench.library.name == "torch" and module is not None else ()
-    name = says(BEYOND_THE_PAPER, {type(part).__name__ for part in parts})
-    name = name or says(_MODERN, {code.co_qualname for code in bench.executed(call)})
-    return name and f"this component does not cover its {name}"
+    if bench.library.name == "torch" and module is not None:
+        own = bench.library.namespace.nn.RMSNorm
+        if any(isinstance(part, own) for part in module.modules()):
+            return "an RMS norm"
+    return attempt.subject.beyond
 
 
 def _not_heeded(weights: Mapping[str, Array], config: Config) -> set[str]:

@@ -31,6 +31,14 @@ def call_roles(
             arrays.append(parameter)
         else:
             settings.append(parameter)
+    if subject.kind.endswith("_norm") and not subject.definition.is_class:
+        # A function's further arrays are its gain and its bias, in their usual order.
+        unnamed = [p for p in parameters[1:] if p.name not in known and p.default is p.empty]
+        missing = [r for r in ("weight gain", "weight bias") if r not in known.values()]
+        known |= {
+            p.name: r for p, r in zip([p for p in unnamed if p in arrays], missing, strict=False)
+        }
+        arrays = [p for p in arrays if p.name not in known]
     free = [role for role in ("query", "key", "value")[:sequences] if role not in known.values()]
     required = [p for p in arrays if p.default is Parameter.empty] or arrays[: "query" in free]
     optional = [p for p in arrays if p not in required and _may_be_sequence(p)]
@@ -47,6 +55,8 @@ def _evident_role(subject: Subject, parameter: Parameter, first: bool) -> Value 
     name = parameter.name
     if name in subject.pinned:
         return subject.pinned[name]
+    if name in subject.pin.masks:
+        return "mask"
     if hints.matches(hints.SEGMENTS, name) and parameter.default is Parameter.empty:
         return "segments"
     if name == "deterministic":
@@ -89,7 +99,7 @@ def _may_be_sequence(parameter: Parameter) -> bool:
 
 
 def _orders(arrays: Sequence[Parameter], free: Sequence[str]) -> Iterator[dict[str, Value]]:
-    """By what the names say. Two sequences whose names leave it open come in both orders."""
+    """By what the names say. Sequences whose names leave it open come in every order."""
     names = [parameter.name for parameter in arrays]
     spoken = {"q": "query", "k": "key", "v": "value"}
     named = {n: spoken[r] for n in names if (r := hints.projection_role(n)) and spoken[r] in free}
@@ -98,7 +108,7 @@ def _orders(arrays: Sequence[Parameter], free: Sequence[str]) -> Iterator[dict[s
     rest = [name for name in names if name not in named]
     rest.sort(key=lambda n: hints.matches(hints.SOURCE, n) - hints.matches(hints.TARGET, n))
     roles = [role for role in free if role not in named.values()]
-    for order in (rest, rest[::-1])[: 1 + (len(rest) == 2)]:
+    for order in itertools.permutations(rest):
         yield {**named, **dict(zip(order, roles, strict=False))}
 
 

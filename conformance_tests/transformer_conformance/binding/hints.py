@@ -111,6 +111,7 @@ _REQUIRED: list[tuple[str, tuple[Any, ...]]] = [
     (r".*\b(act|activation)\b.*", ("relu",)),
     (r"reduction", ("mean",)),
     (r"(rope|rotary) (base|theta)", (10_000.0,)),
+    (r".*\b(timescale|period|wavelength)", (10_000.0,)),
     (r"rope (freq|scaling)", (None,)),
     (r"multiple of", (2,)),
     (r"qk norm", (True,)),
@@ -160,7 +161,8 @@ def setting_roles(parameter: Parameter, kind: str) -> list[str | Fixed] | None:
     if name == "deterministic":
         return [Fixed(True)]
     if is_flag(parameter):
-        if matches(r"scaled?( emb\w*)?|.*smooth.*|batch first|bidir\w*", name):
+        smooths = kind == "label_smoothed_loss" and matches(r".*smooth.*", name)
+        if smooths or matches(r"scaled?( emb\w*)?|batch first|bidir\w*", name):
             return [Fixed(True)]  # The spec's own choice, where the code leaves it open.
         return [*(usual_values(name) or [Fixed(False)])] if required else None
     if matches(CONFIG, name) and kind != "learning_rate" and (required or default is None):
@@ -175,7 +177,8 @@ def setting_roles(parameter: Parameter, kind: str) -> list[str | Fixed] | None:
         return None
     if roles == ("pad",) and kind == "positional_encoding":
         return None
-    return [*roles, *([Fixed(default)] if len(roles) > 1 else [])]
+    doubtful = len(roles) > 1 or (roles, kind) == (("max_length",), "positional_encoding")
+    return [*roles, *([Fixed(default)] if doubtful else [])]
 
 
 def _may_replace(default: object, roles: tuple[str, ...], name: str) -> bool:

@@ -24,12 +24,12 @@ from transformer_conformance.binding.entries import as_block
 from transformer_conformance.binding.first_call import OUTPUTS
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.mask_search import find_form
-from transformer_conformance.binding.modern import bind_modern, is_rotary
+from transformer_conformance.binding.modern import bind_modern
 from transformer_conformance.binding.pins import mask_advice
 from transformer_conformance.binding.recipe import Built, Subject, parameters_of
 from transformer_conformance.binding.slots import pattern
 from transformer_conformance.binding.weights import groups_of
-from transformer_conformance.discovery.kinds import says, words
+from transformer_conformance.discovery.kinds import says
 from transformer_conformance.harness.interface import with_signature
 from transformer_conformance.records.dtypes import DTYPES, Array
 from transformer_conformance.records.exceptions import Uninformative, Unverifiable, Violation
@@ -37,21 +37,17 @@ from transformer_spec import PAD, Config
 from transformer_spec.variants import Choice
 
 _HEAD = r".*(generator|proj\w*|head|out\w*|linear|fc\d?|classifier|logits|final\w*|unembed\w*).*"
+_DECODES = r"^(tri[ul]?|is causal|multinomial|generate square subsequent mask)$"
 _MEMORY = r".*\b(memory|enc\w*|context|src repr\w*)\b.*"
 _HANDLES_PADDING = r"(?i)([!=]=|>) *[0-3]\b|pad(?!ding_idx)|\.(eq|ne)\("
 
 
 def bind_model(subject: Subject) -> Binding:
     failures = Failures(subject)
-    found = attempts(failures, lambda built: "ids", sequences=2, adapt=_join_stages)
+    found = attempts(failures, lambda built: "ids", sequences=2, adapt=join_stages)
     try:
         return best(failures, (_bind(attempt, bench) for attempt, bench in found))
     except Unverifiable:
-        if says(
-            r"\b(n|num) ?(class(es)?|labels)$|classif",
-            {subject.definition.name, *subject.definition.mentions},
-        ):
-            raise NoComponent("a classifier, checked through its parts") from None
         if failures.stuck:
             _require_any_length(*failures.stuck[0])
         raise
@@ -71,7 +67,7 @@ def _require_any_length(attempt: Attempt, bench: Bench) -> None:
             raise Violation(message, fault="table-not-cut")
 
 
-def _join_stages(built: Built) -> None:
+def join_stages(built: Built) -> None:
     """A model that has the two stacks, or `encode` and `decode`, and no `forward`."""
     module, forward = built.module, getattr(built.module, "forward", built.function)
     encode, decode = (
@@ -97,7 +93,7 @@ def _join_stages(built: Built) -> None:
 
 def _add_head(name: str, built: Built) -> None:
     """A model that leaves the projection to logits to its caller."""
-    _join_stages(built)
+    join_stages(built)
     body, head = built.function, getattr(built.module, name)
 
     def whole(**given: Any) -> Any:
@@ -132,7 +128,7 @@ def _width(bench: Bench, call: Call) -> int:
 
 
 def _stacks(attempt: Attempt, bench: Bench) -> str:
-    call, name = attempt.call, words(attempt.subject.definition.name)
+    call, mentions = attempt.call, attempt.subject.definition.all_mentions
     width, crosses = _width(bench, call), False
     if call.takes("key"):
         before = bench.run(call, {"key": bench.arrays["key"]})
@@ -141,19 +137,21 @@ def _stacks(attempt: Attempt, bench: Bench) -> str:
         crosses = crosses or "AAF" in pattern(groups_of(bench, call))
     if width == bench.config.vocab_size and crosses:
         return "both"
+    # A masked language model sees both ways on purpose. One that builds a triangle, or that
+    # samples its next token, does not.
     if width == bench.config.vocab_size and (
-        bench.is_causal(call) or not re.search("bert|encoder|masked|mlm", name)
+        bench.is_causal(call) or call.takes("causal") or says(_DECODES, mentions)
     ):
         return "decoder_only"
-    if width == bench.config.d_model and not (
-        crosses or "decoder" in name or bench.is_causal(call)
-    ):
+    if width == bench.config.d_model and not (crosses or bench.is_causal(call)):
         return "encoder_only"
     if crosses and width == bench.config.d_model:
         raise Unverifiable(
             "it returns the decoder's states; verify a class that projects them to logits"
         )
-    raise NoComponent("returns neither a decoder's logits nor an encoder's states")
+    if width == bench.config.vocab_size:
+        raise NoComponent("it gives logits and sees later positions, as only a masked model may")
+    raise NoComponent("it returns neither a decoder's logits nor an encoder's states")
 
 
 def _bind(attempt: Attempt, bench: Bench) -> Binding:
@@ -209,7 +207,7 @@ def _bind(attempt: Attempt, bench: Bench) -> Binding:
     }
     called = re.sub(r"=(key|query)\b", lambda found: f"={spoken[found[1]]}", str(call))
     called = re.sub(r"\b(\w+)=\1\b", r"\1", called) + notes
-    if stacks == "decoder_only" and is_rotary(attempt, bench):
+    if stacks == "decoder_only":
         with suppress(Mismatch):
             return bind_modern(attempt, bench, "rotary_decoder", calling, called)
     binding = as_block(

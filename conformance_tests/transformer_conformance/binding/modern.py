@@ -11,10 +11,10 @@ import numpy as np
 from transformer_conformance.binding import hints
 from transformer_conformance.binding.attempts import Attempt, Binding
 from transformer_conformance.binding.bench import Bench
-from transformer_conformance.binding.entries import entry_for, refusals
+from transformer_conformance.binding.call import Call
+from transformer_conformance.binding.entries import entry_for, refusals, tentative
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.recipe import PROBE, Built
-from transformer_conformance.discovery.kinds import says
 from transformer_conformance.harness.interface import CONFIG_FIELDS, with_signature
 from transformer_conformance.records.dtypes import Array
 from transformer_spec import Block, Config
@@ -22,7 +22,6 @@ from transformer_spec import Block, Config
 Names = dict[str, str]
 """The code's name for each of the spec's. `w_qkv` and `w_gu` are fused; `w_ug` the other way."""
 
-_ROTARY = r"\b(rotary|rotate|rope|freqs cis)\b"
 _BIAS = r"(\b|_)(bias|b)$"
 _UNEXPLAINED = (
     "its output differs from the reference, and no catalogued fault or variant explains how; "
@@ -30,9 +29,18 @@ _UNEXPLAINED = (
 )
 
 
-def is_rotary(attempt: Attempt, bench: Bench) -> bool:
-    codes = bench.executed(attempt.call)
-    return bool(says(_ROTARY, {n for c in codes for n in (c.co_qualname, *c.co_names)}))
+def is_gated(bench: Bench, call: Call) -> bool:
+    try:
+        return bool(_gated(_order(bench, call), bench, False))
+    except Mismatch:
+        return False
+
+
+def _order(bench: Bench, call: Call) -> list[str]:
+    """Its parameters but for the biases, as a call first uses them."""
+    if bench.run(call) is None:
+        raise Mismatch("it does not run")
+    return [name for name in dict.fromkeys(bench.uses(call)) if not re.search(_BIAS, name)]
 
 
 def bind_modern(
@@ -41,21 +49,20 @@ def bind_modern(
     """Raises `Mismatch` if the parameters are not that component's."""
     read = _decoder if component == "rotary_decoder" else _gated
 
-    def order(probe: Bench) -> list[str]:
-        if probe.run(attempt.call) is None:
-            raise Mismatch("it does not run")
-        return [n for n in dict.fromkeys(probe.uses(attempt.call)) if not re.search(_BIAS, n)]
-
-    first = read(order(bench), bench, False)
+    first = read(_order(bench, attempt.call), bench, False)
     swapped = next(
-        (s for s in (False, True) if _up_is_linear(attempt, bench, read(order(bench), bench, s))),
+        (
+            s
+            for s in (False, True)
+            if _up_is_linear(attempt, bench, read(_order(bench, attempt.call), bench, s))
+        ),
         False,
     )
 
     @cache
     def names(layers: int) -> Names:
         probe = attempt.bench(replace(PROBE, layers=layers))
-        return read(order(probe), probe, swapped)
+        return read(_order(probe, attempt.call), probe, swapped)
 
     def make(**values: Any) -> Block[Any]:
         with refusals():
@@ -84,7 +91,7 @@ def bind_modern(
         with_signature(make, sorted(fields)),
         called,
         conventions={"weights": weights},
-        tentative=_UNEXPLAINED,
+        tentative=_UNEXPLAINED if component == "rotary_decoder" else tentative(attempt),
     )
     return Binding(entry, attempt.recipe)
 

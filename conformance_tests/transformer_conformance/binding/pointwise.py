@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from transformer_conformance.discovery.kinds import says
 from transformer_conformance.records.exceptions import Unverifiable
 from transformer_spec.variants import Choice
 
-WITHIN_A_MODEL = "tokens with positions, checked through a model"
+WITHIN_A_MODEL = "tokens with positions, which are compared only inside a model"
 
 
 def bind_pointwise(subject: Subject) -> Binding:
@@ -63,7 +64,11 @@ def _bind(attempt: Attempt, bench: Bench) -> Binding:
     )
     output = bench.run(call)
     narrower = output is None or output.shape[-1] != bench.config.d_model
-    return Binding(binding.entry, binding.recipe, binding.blemishes + 8 * narrower)
+    return replace(binding, blemishes=binding.blemishes + 8 * narrower)
+
+
+def _shapes(built: Built) -> list[tuple[int, ...]]:
+    return [tuple(x.shape) for x in built.library.parameters(built.module).values()]
 
 
 def _gain(attempt: Attempt, bench: Bench) -> dict[str, Choice]:
@@ -71,6 +76,9 @@ def _gain(attempt: Attempt, bench: Bench) -> dict[str, Choice]:
     output = bench.run(attempt.call, {"query": np.full_like(bench.arrays["query"], FIRST_WORD)})
     if output is None or not np.allclose(output, output[0, 0]):
         raise NoComponent(WITHIN_A_MODEL)
+    dropping = attempt.build(replace(bench.config, dropout=0.1))
+    if _shapes(dropping) != _shapes(bench.built):
+        raise NoComponent("its rows depend on the rate of dropout, so they are not tokens")
     bare = any(np.isclose(table, output[0, 0, 0]).any() for table in bench.weights.values())
     users = attempt.subject.users
     given = (part for user in users for part in user.direct_uses if says("emb", part.mentions))

@@ -17,7 +17,7 @@ from transformer_conformance.binding.attempts import (
     best,
     builds,
 )
-from transformer_conformance.binding.bench import BATCH, FIRST_WORD, LENGTH
+from transformer_conformance.binding.bench import BATCH, FIRST_WORD, LENGTH, Bench
 from transformer_conformance.binding.call import Call, returned_arrays
 from transformer_conformance.binding.entries import as_block, entry_for
 from transformer_conformance.binding.layouts import BATCH_FIRST, SEQUENCE_FIRST, UNBATCHED, Layout
@@ -33,7 +33,7 @@ from transformer_conformance.binding.recipe import (
 )
 from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.records.dtypes import DTYPES, FLOAT32, Array
-from transformer_conformance.records.exceptions import Raised
+from transformer_conformance.records.exceptions import Raised, Uninformative
 
 _INPUTS = ("states", "ids", "positions", "length")
 
@@ -68,7 +68,7 @@ class Way:
 
     def __str__(self) -> str:
         takes_array = set(_INPUTS[:3]) & set(map(str, self.roles.values()))
-        return f"({describe(self.roles)})" + f"; {self.layout.name}" * bool(takes_array)
+        return f"({describe(self.roles)})" + (f"; {self.layout.name}" if takes_array else "")
 
 
 def _ways(subject: Subject, built: Built) -> Iterator[Way]:
@@ -79,7 +79,7 @@ def _ways(subject: Subject, built: Built) -> Iterator[Way]:
         required = parameter.default is parameter.empty
         if parameter.name in subject.pinned:
             continue
-        if hinted[:1] in (("max_length",), ("length",)):
+        if hinted[:1] in (("max_length",), ("length",)) and (required or not inputs):
             inputs[parameter.name] = ["length", "positions"][: 1 + ("pos" in parameter.name)]
         elif (
             required
@@ -121,11 +121,21 @@ def bind_positions(subject: Subject) -> Binding:
 
 
 def _position_bindings(failures: Failures) -> Iterator[Binding]:
+    for attempt, bench, _, called, sound in _tables(failures):
+        if "vocab_size" in attempt.recipe.taken and failures.subject.users:
+            raise NoComponent(WITHIN_A_MODEL)
+        calling = _at_usual_widths(attempt.call)
+        binding = as_block(attempt, bench, "positional_encoding", calling, called=called)
+        sound = sound and _keeps_its_rows(attempt, bench)
+        beyond = "an unknown use of positions" if failures.subject.presumed else ""
+        yield replace(binding, blemishes=binding.blemishes + (not sound), beyond=beyond)
+
+
+def _tables(failures: Failures) -> Iterator[tuple[Attempt, Bench, Way, str, bool]]:
+    """Each way to add its table to states, how that is called, and whether its axes are sound."""
     # A table that is not cut to the input's length works at its own length alone.
     for config, adds in ((PROBE, True), (replace(PROBE, max_length=LENGTH), True), (PROBE, False)):
         for built in builds(failures, config):
-            if "vocab_size" in built.recipe.taken and failures.subject.users:
-                raise NoComponent(WITHIN_A_MODEL)
             _fill_zeros(built)
             for way in _ways(failures.subject, built):
                 if adds != ("states" in way.roles.values()):
@@ -155,11 +165,55 @@ def _position_bindings(failures: Failures) -> Iterator[Binding]:
                     built.recipe, Call({"x": "query"}), "states", built.recipe.guessed, adapt
                 )
                 if (bench := attempt.bench(config)).run(attempt.call) is not None:
-                    calling = of_one_array(attempt.call)
-                    binding = as_block(
-                        attempt, bench, "positional_encoding", calling, called=called
-                    )
-                    yield replace(binding, blemishes=binding.blemishes + (not sound))
+                    yield attempt, bench, way, called, sound
+
+
+def shows_positions(failures: Failures) -> bool:
+    """It adds to its input a table that is learned, or that holds both sines and cosines.
+
+    Or it returns such sinusoids. A table that is looked up by ids could be one of anything.
+    """
+    for attempt, bench, way, _, _ in itertools.islice(_tables(failures), 4):
+        x, call = bench.arrays["query"], attempt.call
+        table, output = bench.run(call, {"query": 0 * x}), bench.run(call)
+        if table is None or output is None or not np.ptp(table, axis=1).any():
+            continue
+        gain = (output - table)[0, 0, 0] / x[0, 0, 0]
+        if not bench.same(output, table + gain * x) or np.ptp(table, axis=0).any():
+            continue
+        balanced = np.isclose(np.mean(table[0] ** 2, axis=-1), 0.5, atol=0.03).any()
+        sinusoids = balanced and np.abs(table).max() < 1.001 and not bench.initial
+        is_added = "states" in way.roles.values()
+        learned = [w.ndim > 1 for w in bench.initial.values()] == [True]
+        if (sinusoids and "positions" not in way.roles.values()) or (
+            is_added and (learned or not bench.initial)
+        ):
+            return True
+    return False
+
+
+def _keeps_its_rows(attempt: Attempt, bench: Bench) -> bool:
+    """An argument that is taken for the greatest length changes no row of a fixed table."""
+    if bench.initial or "max_length" not in attempt.recipe.taken:
+        return True
+    longer = attempt.bench(replace(bench.config, max_length=2 * bench.config.max_length))
+    rows = bench.run(attempt.call)
+    return rows is not None and bench.same(rows, longer.run(attempt.call))
+
+
+def _at_usual_widths(call: Call) -> Any:
+    """Frequencies that are spaced from a first to a last one need two of them."""
+
+    def calling(built: Built) -> Any:
+        def add(x: Any) -> Any:
+            output = of_one_array(call)(built)(x)
+            if x.shape[-1] < 4 and np.isnan(built.library.numpy(output)).any():
+                raise Uninformative("its table needs a width of 4 or more")
+            return output
+
+        return add
+
+    return calling
 
 
 def _fill_zeros(built: Built) -> None:
@@ -200,13 +254,26 @@ def _call_on_states(way: Way, built: Built) -> None:
 
 def bind_causal_mask(subject: Subject) -> Binding:
     failures = Failures(subject)
-    found = (
-        _mask_binding(built, way, mask)
-        for built in builds(failures, replace(PROBE, heads=1))
-        for way in _ways(subject, built)
-        if (mask := _probe(failures, built, way, 1)) is not None and mask.shape.count(LENGTH) == 2
-    )
-    return best(failures, found)
+    return best(failures, itertools.starmap(_mask_binding, _squares(failures)))
+
+
+def shows_causal_mask(failures: Failures) -> bool:
+    """It gives a triangle, of two values and either way round, with its edge near the diagonal."""
+    triangles = [np.tri(LENGTH, k=shift, dtype=bool) for shift in (-1, 0, 1)]
+    for _, _, mask in itertools.islice(_squares(failures), 4):
+        square = mask[tuple(slice(None) if size == LENGTH else 0 for size in mask.shape)]
+        past = square == square[-1, 0]
+        if len(np.unique(square)) == 2 and any((past == shape).all() for shape in triangles):
+            return True
+    return False
+
+
+def _squares(failures: Failures) -> Iterator[tuple[Built, Way, Array]]:
+    for built in builds(failures, replace(PROBE, heads=1)):
+        for way in _ways(failures.subject, built):
+            mask = _probe(failures, built, way, 1)
+            if mask is not None and mask.shape.count(LENGTH) == 2:
+                yield built, way, mask
 
 
 def _mask_binding(built: Built, way: Way, sample: Array) -> Binding:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from transformer_conformance.binding import hints
 from transformer_conformance.binding.arrangement import Arrangement
 from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.pins import Pin
-from transformer_conformance.binding.sizes import ROLES, Options, Sizes
+from transformer_conformance.binding.sizes import Options, Sizes
 from transformer_conformance.discovery.definitions import READY_MADE, Definition
 from transformer_conformance.discovery.kinds import words
 from transformer_conformance.discovery.missing import Missing
@@ -27,8 +28,6 @@ PROBE = Config(
     layers=1, d_model=20, d_ff=28, heads=5, d_k=4, d_v=4, vocab_size=23, max_length=37, dropout=0.0
 )
 """No two sizes are alike, so that a shape shows what each axis is."""
-
-ARRAY_ROLES = ("query", "key", "value", "mask", "causal", "need_weights", "training", "target")
 
 _MOST_ASSIGNMENTS = 60
 _ASSEMBLED = r"encoder|decoder|generator|projection layer|(src|tgt|trg) embed"
@@ -48,8 +47,8 @@ class Subject:
     kind: str
     library: Library
     pin: Pin
-    parts: Mapping[str, Sequence[Recipe]] = field(default_factory=dict)
-    """Definitions that are already bound, by component, for arguments that take a ready one."""
+    parts: Callable[[], Mapping[str, Sequence[Recipe]]] = dict
+    """The bound definitions beside it, by component, for arguments that take a ready one."""
     configs: Sequence[Definition] = ()
     """The target's configuration classes."""
     users: Sequence[Definition] = ()
@@ -58,11 +57,14 @@ class Subject:
     """The only sizes of some axes."""
     arrangements: dict[tuple[str, ...], Arrangement] = field(default_factory=dict)
     """Those of the target that are certain so far, by the names of attention's own parameters."""
+    presumed: bool = False
+    """Whether only its name or its code, and not its behaviour, suggests its kind."""
+    beyond: str = ""
+    """A part of it that the paper's components have no place for."""
 
     @property
-    def pinned(self) -> dict[str, str | Fixed]:
-        roles = (*ROLES, *ARRAY_ROLES, "config", "warmup", "step", "optimizer", "length")
-        return {n: v if v in roles else Fixed(v) for n, v in self.pin.arguments.items()}
+    def pinned(self) -> Mapping[str, str | Fixed]:
+        return self.pin.arguments
 
     def sizes(self, config: Config, taken: set[str], extra: Mapping[str, Any]) -> Sizes:
         return Sizes(config, self.kind, self.library.device, self.pinned, taken, extra)
@@ -107,7 +109,10 @@ class Subject:
 
     def _part(self, parameter: Parameter) -> Recipe | None:
         stated = str(getattr(parameter.annotation, "__name__", parameter.annotation))
-        for component, recipes in self.parts.items():
+        may_be_one = any(other.name == stated for other in self.definition.direct_uses) or any(
+            hints.matches(f"({part})( cls| class)?", parameter.name) for part in _PARTS.values()
+        )
+        for component, recipes in self.parts().items() if may_be_one else ():
             named = [recipe for recipe in recipes if recipe.subject.definition.name == stated]
             hinted = (
                 hints.matches(f"({_PARTS.get(component)})( cls| class)?", parameter.name)
@@ -184,8 +189,8 @@ class Built:
         for name, value in subject.definition.options.items():
             if hints.matches(hints.CONFIG, name) and name[0] != "_":
                 return value  # That of a live instance.
-        if not subject.configs:
-            return None
+        if (given := _config_given(subject)) is not None or not subject.configs:
+            return given
         mentioned = [c for c in subject.configs if c.name in subject.definition.mentions]
         nearest = min(mentioned or subject.configs, key=_distance(subject.definition))
         try:
@@ -193,6 +198,23 @@ class Built:
             return recipe.build(self.sizes.config).module
         except Exception:  # Its sizes are all that most code reads from it.
             return None
+
+
+def _config_given(subject: Subject) -> Any:
+    """The configuration of an installed package that the code names for it, at its defaults."""
+    definition, source = subject.definition, subject.definition.source
+    if not (source and definition.node):
+        return None
+    named = [n.annotation for n in ast.walk(definition.node) if isinstance(n, ast.arg)]
+    for node in (n for statement in source.reading.statements for n in ast.walk(statement)):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == definition.name:
+            given = [*node.args, *(keyword.value for keyword in node.keywords)]
+            named += [value.func for value in given if isinstance(value, ast.Call)]
+    for name in (node.id for node in named if isinstance(node, ast.Name)):
+        if name.endswith("Config") and source.package_of(name) and not source.definition(name):
+            with suppress(Exception):
+                return source.lookup(name)()
+    return None
 
 
 def parameters_of(function: Any) -> list[Parameter]:

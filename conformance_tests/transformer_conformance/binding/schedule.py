@@ -1,6 +1,7 @@
 """The learning rate: a function of the step, a scheduler, or a wrapper around an optimiser."""
 
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -25,7 +26,7 @@ from transformer_conformance.binding.recipe import (
 from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.records.exceptions import Raised, Uninformative
 
-_MOST_UPDATES = 1000
+_MOST_UPDATES, _FIRST_RATE = 1000, 1.0
 _METHODS = (r"step\w*", r"(?!_)\w*update\w*", r"__call__", r"(get_)?(rate|lr|learning_rate)")
 
 
@@ -36,6 +37,8 @@ class _Way:
     """Those of a function. A class is called by one of its methods."""
     first: int
     """The number that the code gives to the first update."""
+    method: int = 0
+    """Which of a class's methods advances it, counted from the likeliest."""
 
     def rates(self, d_model: int, warmup: int, step: int) -> Iterator[float]:
         """From update number `step` on, if it can start there, or else from the first."""
@@ -68,7 +71,9 @@ class _Way:
         return "optimizer" in self._all_roles or "parameters" in self._all_roles
 
     def _driven(self, built: Built, schedule: Any, optimizer: Any) -> Iterator[float]:
-        set_at_once = hasattr(schedule, "last_epoch") or optimizer.param_groups[0]["lr"] != 1
+        set_at_once = (
+            hasattr(schedule, "last_epoch") or optimizer.param_groups[0]["lr"] != _FIRST_RATE
+        )
         for step in range(1, _MOST_UPDATES + 1):
             if set_at_once and hasattr(schedule, "last_epoch"):
                 optimizer.step()
@@ -79,7 +84,8 @@ class _Way:
 
     def _advance(self, built: Built, schedule: Any, step: int) -> Any:
         names = [n for p in _METHODS for n in dir(schedule) if re.fullmatch(p, n)]
-        method = next((m for n in names if callable(m := getattr(schedule, n))), schedule)
+        methods = [m for name in dict.fromkeys(names) if callable(m := getattr(schedule, name))]
+        method = (methods or [schedule])[self.method]
         method = schedule if inspect.isfunction(schedule) else method
         wanted = [p for p in parameters_of(method) if p.default is p.empty or not self.is_driven]
         roles = {p.name: Fixed(step - 1 + self.first) for p in wanted[:1]}
@@ -100,9 +106,11 @@ def _bindings(failures: Failures) -> Iterator[Binding]:
             way = _Way(recipe, roles, 1)
             # Counting from 0 is a convention only where something shows that a caller does so.
             from_zero = way.is_driven or re.search(r"LambdaLR|(0|zero)[- ](based|indexed)", around)
-            for first in (1, 0) if from_zero else (1,):
+            for method, first in itertools.product(
+                range(3 if definition.is_class else 1), (1, 0) if from_zero else (1,)
+            ):
                 try:
-                    yield _bind(replace(way, first=first))
+                    yield _bind(replace(way, first=first, method=method))
                 except Raised as error:
                     failures.note(recipe, error, recipe.guessed + guessed)
 
@@ -123,8 +131,10 @@ def _bind(way: _Way) -> Binding:
         first, second = (make(step, PROBE.d_model, 10) for step in (1, 2))
     if not {"d_model", "warmup"} <= way.recipe.taken:
         raise NoComponent("a schedule that does not take d_model and the warm-up")
+    if way.is_driven and first == second == _FIRST_RATE:
+        raise Raised("leaves the optimiser's rate as it was")
     called = "through an optimiser" if way.is_driven else f"({describe(way.roles) or 'step'})"
-    called += "; counts from 0" * (not way.first)
+    called += "" if way.first else "; counts from 0"
     entry = entry_for(way.recipe, "learning_rate", make, called)
     return Binding(entry, way.recipe, not math.isclose(second, 2 * first, rel_tol=1e-5))
 
@@ -143,6 +153,6 @@ def _optimizer() -> Any:
         def step(self, closure: Any = None) -> Any:
             self.used = [self.param_groups[0]["lr"]]
 
-    optimizer = Noting(_parameters(), {"lr": 1.0})
+    optimizer = Noting(_parameters(), {"lr": _FIRST_RATE})
     optimizer.used = []
     return optimizer

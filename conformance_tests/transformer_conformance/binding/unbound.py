@@ -8,36 +8,33 @@ from transformer_conformance.discovery.kinds import ALIGNING, ATTENDING, words
 from transformer_conformance.records.exceptions import Raised, Unverifiable, Violation
 from transformer_conformance.records.target_component import TargetComponent
 
-_WHOLE = r"transformer$|gpt|seq2seq|model$|encoder decoder|\blm$"
-
 
 def unbound(
     definition: Definition, kind: str, pinned: str | None, error: Exception
-) -> TargetComponent | str:
-    """An entry under its likeliest component, or why it is none."""
-    name = words(definition.name)
+) -> TargetComponent:
+    """An entry under its likeliest component. The name chooses only that heading."""
     fatal = isinstance(error, Violation) and (not isinstance(error, Raised) or error.is_fatal)
     if not fatal and not isinstance(error, Unverifiable):
         error = Unverifiable(
             f"binding stopped: {error}; {advice(definition.name, 'component', SKIP)}"
         )
-    component = pinned or kind
-    if component == ALIGNING:
-        component = "luong_attention" if "luong" in name else "additive_attention"
-    elif component == ATTENDING:
-        layer = "decoder_layer" if "decoder" in name else "encoder_layer"
-        plain = re.search("dot|scale", name) or not definition.is_class
-        component = "attention" if plain else "multi_head_attention"
-        if not re.search(r"att|mh|msa|head", name):
-            component = layer
-            if not fatal and not re.search("layer|block", name):
-                return "a stack, checked through its layers and its model"
-    elif kind == "transformer" and not (fatal or pinned or re.search(_WHOLE, name)):
-        return "a part of a model that does not run alone"
     return TargetComponent(
-        component=component,
+        component=pinned or likeliest_component(definition, kind),
         target=definition.label,
         name=definition.name,
+        location=definition.location,
         library="numpy",
         make=error,
     )
+
+
+def likeliest_component(definition: Definition, kind: str) -> str:
+    name = words(definition.name)
+    if kind == ALIGNING:
+        return "luong_attention" if "luong" in name else "additive_attention"
+    if kind != ATTENDING:
+        return kind
+    if not re.search(r"att|mh|msa|head", name) and definition.is_class:
+        return "decoder_layer" if "decoder" in name else "encoder_layer"
+    plain = re.search("dot|scale", name) or not definition.is_class
+    return "attention" if plain else "multi_head_attention"

@@ -76,7 +76,7 @@ class Blame:
         formulas = {part.formula_result().requirement for part in self._shown_parts().values()}
         for part, finding in inner:
             alike = finding.requirement == check.requirement and finding.dtype == dtype
-            unnamed = finding.requirement in formulas and finding.verdict == "fails"
+            unnamed = finding.requirement in formulas and finding.counts(strict=False)
             if (alike and not check.is_formula) or (
                 check.is_formula and unnamed and not finding.cause
             ):

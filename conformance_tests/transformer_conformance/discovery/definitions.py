@@ -13,7 +13,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformer_conformance.discovery.project import Defined, Project, Source
+from transformer_conformance.discovery.project import Project, Source
+from transformer_conformance.discovery.reading import shortest
+from transformer_conformance.discovery.statements import Defined, is_module
 from transformer_spec import InputError
 
 SUFFIXES = (".py", ".ipynb")
@@ -36,10 +38,25 @@ class Definition:
     packages: frozenset[str]
     """The top-level packages that its own code names."""
     find_uses: Callable[[], list[Definition]] = list
-    file: Path | None = None
+    source: Source | None = None
+    """None for live code."""
+    filename: str = ""
+    """As its code objects have it. The lines of `node` are those of this file."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """For a live instance, its attributes."""
     is_class: bool
+
+    @property
+    def file(self) -> Path | None:
+        return self.source.file if self.source else None
+
+    @property
+    def location(self) -> str:
+        if not (self.node and self.filename):
+            return ""
+        if self.source:
+            return self.source.reading.place(self.node.lineno)
+        return f"{shortest(Path(self.filename))}:{self.node.lineno}"
 
     @cached_property
     def mentions(self) -> frozenset[str]:
@@ -51,6 +68,28 @@ class Definition:
     @property
     def is_configuration(self) -> bool:
         return self.is_class and self.name.lower().endswith(("config", "args", "params", "cfg"))
+
+    @cached_property
+    def bases(self) -> list[Definition]:
+        """The target's own classes that it derives from, at any depth."""
+        stated = self.node.bases if isinstance(self.node, ast.ClassDef) else []
+        names = {ast.unparse(base).rpartition(".")[2] for base in stated}
+        own = [
+            other for other in self.direct_uses if other.name in names and other.name != self.name
+        ]
+        return [*own, *(base for other in own for base in other.bases)]
+
+    @property
+    def is_module(self) -> bool:
+        """A class that a library would take for a layer or a model."""
+        return any(d.node and is_module(d.node) for d in (self, *self.bases))
+
+    @property
+    def takes_input(self) -> bool:
+        """A function with arguments, or a class whose instances can be called."""
+        if isinstance(self.node, ast.FunctionDef):
+            return bool(self.node.args.args or self.node.args.kwonlyargs)
+        return self.is_module or "def __call__(" in self.code
 
     @cached_property
     def code(self) -> str:
@@ -84,14 +123,18 @@ class Finder:
 
     def __init__(self) -> None:
         self.project = Project()
-        self.unreadable: dict[str, str] = {}
         self._known: dict[object, Definition] = {}
 
     def in_file(self, path: Path) -> list[Definition]:
         """Its own, and those that it imports from its neighbours."""
         source = self.project.source(path)
-        found = (source.definition(name) for name in list(source.binders))
-        return list(dict.fromkeys(self._written(*pair) for pair in found if pair))
+        homes = filter(None, map(source.definition, list(source.binders)))
+        found = [
+            self._written(home, node)
+            for home, last in homes
+            for node in home.own_definitions(last.name)
+        ]
+        return list(dict.fromkeys(found))
 
     def in_folder(self, folder: Path) -> list[Definition]:
         files = []
@@ -104,10 +147,8 @@ class Finder:
                 raise InputError(f"{folder} holds over {MOST_FILES:,} files of code; name a part")
         found = []
         for file in files:
-            try:
+            with suppress(InputError):  # The project has noted it as unread.
                 found += [] if file.name.startswith("test_") else self.in_file(file)
-            except (InputError, OSError) as error:
-                self.unreadable[str(file)] = str(error)
         return list(dict.fromkeys(found))
 
     def live(self, value: Any) -> list[Definition]:
@@ -128,11 +169,12 @@ class Finder:
             names = sorted({n.id for n in ast.walk(node) if isinstance(n, ast.Name)})
             self._known[node] = Definition(
                 name=node.name,
-                label=f"{_shortest(source.file)}:{node.name}",
+                label=f"{shortest(source.file)}:{node.name}",
                 node=node,
-                file=source.file,
+                source=source,
+                filename=str(source.file),
                 project=self.project,
-                load=lambda: source.lookup(node.name),
+                load=lambda: source.load(node),
                 packages=frozenset(filter(None, map(source.package_of, names))),
                 find_uses=lambda: [self._written(*pair) for pair in _referenced(source, node)],
                 is_class=isinstance(node, ast.ClassDef),
@@ -147,6 +189,7 @@ class Finder:
                 name=value.__name__,
                 label=f"{value.__module__}:{value.__name__}",
                 node=_parsed(value),
+                filename=_filename(value),
                 project=self.project,
                 load=lambda: value,
                 packages=frozenset(map(_package, [value, *named])),
@@ -180,10 +223,6 @@ def _referenced(source: Source, node: Defined) -> Iterator[tuple[Source, Defined
             yield found
 
 
-def _shortest(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-
-
 def _is_code(value: Any) -> bool:
     return inspect.isclass(value) or inspect.isroutine(value)
 
@@ -205,10 +244,17 @@ def _named_by(value: Any) -> list[Any]:
     return [v for v in found if _is_code(v) or inspect.ismodule(v)]
 
 
+def _filename(value: Any) -> str:
+    members = vars(value).values() if inspect.isclass(value) else [value]
+    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    return next((f.__code__.co_filename for f in functions if inspect.isfunction(f)), "")
+
+
 def _parsed(value: Any) -> Defined | None:
     """A class that was typed into a notebook has no source, but its methods have."""
     with suppress(OSError, TypeError, SyntaxError):
-        node = ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
+        lines, first = inspect.getsourcelines(value)
+        node = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))).body[0], first - 1)
         return node if isinstance(node, Defined) else None
     if not inspect.isclass(value):
         return None

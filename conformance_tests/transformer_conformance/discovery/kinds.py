@@ -1,4 +1,4 @@
-"""What a definition sets out to be, judged by its name and its code, never by its outputs."""
+"""What the name and the code of a definition suggest that it is. This is tried first."""
 
 import re
 from collections.abc import Iterable
@@ -28,13 +28,6 @@ _CHORES = (
     r"backward|grad|derivative|output|outputs|benchmark|check|copy|convert|compare|count|prepare|split|reshape|transpose)\b"
 )
 OTHER_MODELS = r"\b(lstm|gru|rnn|conv2d)(\b|cell)|^glu$"
-BEYOND_THE_PAPER = (
-    r"\b(rms|rmsnorm|rotary|rope|alibi|relative|rel|swiglu|geglu|glu|gated|moe|experts?|additive|"
-    r"bahdanau|luong|sparse|local|sliding|window|linformer|performer|lsh|latent|grouped|gqa|mqa|"
-    r"linear attention|multi query|flash|graph|batch norm|group norm|instance norm|2 ?d|3 ?d)\b"
-)
-
-_KERNELS = r"\b(flash|grouped|gqa|mqa|multi query|alibi|sliding|window)\b"
 _BY_NAME = {
     "beam_search": r"beam ?search|beam ?decod|^beam$",
     "checkpoint_average": r"(average|avg).*(checkpoint|model)|checkpoint.*(average|avg)",
@@ -89,7 +82,7 @@ def says(pattern: str, names: Iterable[str]) -> str:
     return next((name for name in sorted(names) if re.search(pattern, words(name))), "")
 
 
-def kind_of(definition: Definition, others: Iterable[Definition]) -> str | None:
+def suggested_kind(definition: Definition, others: Iterable[Definition]) -> str | None:
     """`others` are the rest of the target."""
     kind = _alone(definition)
     if kind == ATTENDING and _serves_a_recurrent_model(definition, others):
@@ -99,20 +92,12 @@ def kind_of(definition: Definition, others: Iterable[Definition]) -> str | None:
     return "positional_encoding" if sinusoids else kind
 
 
-def is_beyond_the_spec(definition: Definition, kind: str) -> bool:
-    """Its name has a feature that neither the paper nor an extension covers for its kind."""
-    gated = kind == "feed_forward" and says("glu|gated", [definition.name])
-    kernel = kind == ATTENDING and not definition.is_class and says(_KERNELS, [definition.name])
-    covered = gated or kernel or kind in (*RECURRENT, "rms_norm")
-    return not covered and bool(says(BEYOND_THE_PAPER, [definition.name]))
-
-
 def _serves_a_recurrent_model(definition: Definition, others: Iterable[Definition]) -> bool:
     """Attention with no heads that says so, scores through tanh, or lies beside an RNN."""
     if says(r"heads?\b|cap\b|causal", definition.all_mentions):
         return False
-    if says(BEYOND_THE_PAPER, [definition.name]):
-        return bool(says(rf"{NAMED_ALIGNING}|\blocal\b", [definition.name]))
+    if says(rf"{NAMED_ALIGNING}|\blocal\b", [definition.name]):
+        return True
     neighbours = {name for d in others if d.file == definition.file for name in d.mentions}
     steps = {"hidden", "encoder_outputs"} <= definition.mentions
     unscaled = steps or not re.search(r"sqrt|0\.5|scale", definition.code)

@@ -21,18 +21,30 @@ from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, redirect_stdout
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, Protocol
 
 from transformer_conformance.discovery.missing import Missing
-from transformer_conformance.discovery.reading import AS_MASK, DEVICE, as_mask, read_statements
+from transformer_conformance.discovery.reading import (
+    AS_MASK,
+    DEVICE,
+    Reading,
+    Unread,
+    as_mask,
+    read,
+    shortest,
+)
+from transformer_conformance.discovery.statements import (
+    Defined,
+    bound_by,
+    definitions_in,
+    only_for,
+    star_imports,
+)
 from transformer_spec import InputError
-
-Defined = ast.ClassDef | ast.FunctionDef
 
 _NEVER_LOCAL = {*sys.stdlib_module_names, "torch", "numpy", "jax", "flax", "keras"}
 _LEVELS_UP = 4
-_CHANGING_METHODS = ("add_argument", "update", "append")
 _serial = itertools.count()
 
 
@@ -56,6 +68,8 @@ class Project:
     def __init__(self) -> None:
         self.globals: Globals | None = None
         self._sources: dict[Path, Source] = {}
+        self.unread: dict[str, Unread] = {}
+        """What could not be read of the files that were asked for, by its place."""
 
     @cached_property
     def _scratch(self) -> str:
@@ -68,7 +82,13 @@ class Project:
         if path.name == "__init__.py":
             path = path.parent
         if path not in self._sources:
-            self._sources[path] = Source(self, path)
+            try:
+                self._sources[path] = source = Source(self, path)
+            except InputError as error:
+                place = str(shortest(path))
+                self.unread[place] = Unread(place, "file", str(error).replace(place, "it", 1))
+                raise
+            self.unread |= {piece.place: piece for piece in source.reading.unread}
         return self._sources[path]
 
     @contextmanager
@@ -93,9 +113,10 @@ class Source:
         self.project, self.path = project, path
         self.file = path / "__init__.py" if path.is_dir() else path
         self.binders: dict[str, list[ast.stmt]] = defaultdict(list)
-        self._stars: list[ast.ImportFrom] = []
+        self.stars: list[ast.ImportFrom] = []
         self._pending: set[str] = set()
-        for statement in read_statements(self.file) if self.file.exists() else ():
+        self.reading = read(self.file) if os.path.lexists(self.file) else Reading(self.file)
+        for statement in self.reading.statements:
             self._index(statement)
 
         self.module = ModuleType(f"tspec_target_{next(_serial)}")
@@ -111,16 +132,57 @@ class Source:
         """The class or function of the project that `name` means here. Runs nothing."""
         if self in seen:
             return None
-        statements = self.binders.get(name, [])
-        if own := [s for s in statements if isinstance(s, Defined)]:
+        if own := self.own_definitions(name):
             return self, own[-1]
-        for statement in reversed(statements or self._stars):
-            if isinstance(statement, ast.ImportFrom):
-                source = self._find(statement.module or "", statement.level)
-                original = statement.names[0].name.replace("*", name)
-                if source and (found := source.definition(original, (*seen, self))):
-                    return found
+        statements = self.binders.get(name) or self.stars
+        imports = [n for s in statements for n in ast.walk(s) if isinstance(n, ast.ImportFrom)]
+        for statement in reversed(imports):
+            source = self._find(statement.module or "", statement.level)
+            original = statement.names[0].name.replace("*", name)
+            if source and (found := source.definition(original, (*seen, self))):
+                return found
         return None
+
+    def own_definitions(self, name: str) -> list[Defined]:
+        """All that may be in force at the end: each branch of an `if` or a `try` may have one."""
+        found = (node for statement in self._in_force(name) for node in definitions_in(statement))
+        return list(found)
+
+    def load(self, node: Defined) -> Any:
+        """One under a condition is loaded whether or not the condition holds on this machine."""
+        if node in self.binders[node.name] and len(self.own_definitions(node.name)) == 1:
+            return self.lookup(node.name)
+        names = dict(vars(self.module))
+        exec(self._compiled(node), names)
+        return names[node.name]
+
+    def statements_of(self, name: str) -> list[tuple[Source, ast.stmt]]:
+        """Those that reading this global would run, here and in the modules that it comes from."""
+        found, homes = list[tuple[Source, ast.stmt]](), [(self, name)]
+        for home, own in homes:
+            statements = home._in_force(own) or home.stars
+            found += [(home, s) for s in home._in_force(own)]
+            for node in (n for s in statements for n in ast.walk(s)):
+                if isinstance(node, ast.ImportFrom):
+                    other = home._find(node.module or "", node.level)
+                    original = node.names[0].name.replace("*", own)
+                    if other and (other, original) not in homes:
+                        homes.append((other, original))
+        return found
+
+    def is_local(self, statement: ast.Import | ast.ImportFrom) -> bool:
+        if isinstance(statement, ast.Import):
+            return bool(self._find(statement.names[0].name, 0))
+        return bool(statement.level or self._find(statement.module or "", 0))
+
+    def _in_force(self, name: str) -> list[ast.stmt]:
+        statements = self.binders.get(name, [])
+        last = max((i for i, s in enumerate(statements) if isinstance(s, Defined)), default=0)
+        return statements[last:]
+
+    def _compiled(self, statement: ast.stmt) -> CodeType:
+        flags = __future__.annotations.compiler_flag
+        return compile(ast.Module([statement], []), self.file, "exec", flags)
 
     def imported_source(self, name: str) -> Source | None:
         """The project's module that `name` means here."""
@@ -142,9 +204,11 @@ class Source:
     def package_of(self, name: str) -> str:
         """The top-level package that `name` is imported from, or nothing."""
         for node in (n for statement in self.binders.get(name, ()) for n in ast.walk(statement)):
+            if not isinstance(node, ast.Import | ast.ImportFrom) or name not in bound_by(node):
+                continue
             if isinstance(node, ast.Import):
                 return node.names[0].name.partition(".")[0]
-            if isinstance(node, ast.ImportFrom) and not node.level:
+            if not node.level:
                 return (node.module or "").partition(".")[0]
         return ""
 
@@ -183,16 +247,11 @@ class Source:
             self._pending.discard(name)
 
     def _run(self, name: str) -> Any:
-        statements, names = self.binders[name], vars(self.module)
-        last = max((i for i, s in enumerate(statements) if isinstance(s, Defined)), default=0)
-        failure = f"{name} is not defined"
-        for statement in statements[last:]:
-            code = compile(
-                ast.Module([statement], []), self.file, "exec", __future__.annotations.compiler_flag
-            )
-            others = set(_bound_by(statement)) - {name} - names.keys()
+        names, failure = vars(self.module), f"{name} is not defined"
+        for statement in self._in_force(name):
+            others = set(bound_by(statement)) - {name} - names.keys()
             try:
-                exec(code, names)
+                exec(self._compiled(statement), names)
             except ModuleNotFoundError as error:
                 failure = f"it needs {error.name}, which is not installed"
             except (Exception, SystemExit) as error:
@@ -203,7 +262,7 @@ class Source:
 
     def _inherit(self, name: str) -> Any:
         """From a star import, or as a package's own module."""
-        for star in reversed(self._stars):
+        for star in reversed(self.stars):
             try:
                 return getattr(self._import(star.module or "", None, None, ["*"], star.level), name)
             except (ImportError, AttributeError):
@@ -253,17 +312,17 @@ class Source:
         return folder in self.file.parents or any(folder.glob("*/*.py"))
 
     def _index(self, statement: ast.stmt) -> None:
-        if isinstance(statement, ast.ImportFrom) and statement.names[0].name == "*":
-            self._stars.append(statement)
-        elif isinstance(statement, ast.Import | ast.ImportFrom) and len(statement.names) > 1:
-            for alias in statement.names:
-                self._index(type(statement)(**{**vars(statement), "names": [alias]}))
-        elif isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test):
-            for inner in statement.body:
-                self._index(inner)
-        elif not isinstance(statement, ast.For | ast.While | ast.With):
-            for name in dict.fromkeys(_bound_by(statement)):
-                self.binders[name].append(statement)
+        if isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test):
+            branches = [statement.body, statement.orelse]
+        elif isinstance(statement, ast.For | ast.While | ast.With):
+            branches = [[*definitions_in(statement)]]
+        else:
+            self.stars += star_imports(statement)
+            for name in dict.fromkeys(bound_by(statement)):
+                self.binders[name].append(only_for(name, statement))
+            return
+        for inner in itertools.chain(*branches):
+            self._index(inner)
 
 
 class _OnDemand(dict[str, Any]):
@@ -271,25 +330,3 @@ class _OnDemand(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self.lookup(name)
-
-
-def _bound_by(node: ast.AST) -> Iterator[str]:
-    """The globals that a statement binds, or changes in place."""
-    match node:
-        case ast.ClassDef(name=name) | ast.FunctionDef(name=name):
-            yield name
-        case ast.alias(name=name, asname=alias):
-            yield alias or name.partition(".")[0]
-        case ast.Name(id=name, ctx=ast.Store()):
-            yield name
-        case ast.Attribute(value=ast.Name(id=name), ctx=ast.Store()):
-            yield name
-        case ast.Subscript(value=ast.Name(id=name), ctx=ast.Store()):
-            yield name
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr=method))):
-            yield from [name] * (method in _CHANGING_METHODS)
-        case ast.comprehension() | ast.Lambda():
-            pass
-        case _:
-            for child in ast.iter_child_nodes(node):
-                yield from _bound_by(child)

@@ -1,11 +1,9 @@
 """A script or a notebook as a list of top-level statements."""
 
 import ast
-import json
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,8 @@ DEVICE = "__tspec_device__"
 AS_MASK = "__tspec_as_mask__"
 """The global that stands for `as_mask`."""
 
-_MAGIC = re.compile(r"^([ \t]*)(?:! *|%%?)[a-zA-Z](?:.*\\\n)*.*$", re.MULTILINE)
+_DEEPEST = 120
+"""Python's own tools for syntax trees recurse, and overflow the stack a little beyond this."""
 _COMPILERS = re.compile(r"\b(jit|njit|compile)\b")
 _REMOVED_ALIASES = ("float", "int", "bool")
 
@@ -27,31 +26,97 @@ def as_mask(value: Any) -> Any:
     return value.bool() if str(getattr(value, "dtype", "")) == "torch.uint8" else value
 
 
-def read_statements(path: Path) -> list[ast.stmt]:
+@dataclass(frozen=True)
+class Unread:
+    """A file, or a piece of one, whose code could not be taken in."""
+
+    place: str
+    kind: str
+    reason: str
+    may_define: bool = True
+    """Whether a class or a function may be in it."""
+
+
+@dataclass
+class Reading:
+    """A notebook's lines are numbered through all of its cells, so that no two are alike."""
+
+    path: Path
+    statements: list[ast.stmt] = field(default_factory=list)
+    unread: list[Unread] = field(default_factory=list)
+    cells: dict[int, int] = field(default_factory=dict)
+    """Each cell's number, by its first line."""
+
+    def place(self, line: int) -> str:
+        if not self.cells:
+            return f"{shortest(self.path)}:{line}"
+        first = max(start for start in self.cells if start <= line)
+        return f"{shortest(self.path)}, cell {self.cells[first]}"
+
+    def add(self, statement: ast.stmt) -> None:
+        if _depth(statement) <= _DEEPEST:
+            portable = _Portable().visit(_as_function(statement))
+            self.statements.append(ast.fix_missing_locations(portable))
+            return
+        defines = any(isinstance(n, ast.ClassDef | ast.FunctionDef) for n in ast.walk(statement))
+        reason = f"it is nested more than {_DEEPEST} deep"
+        self.unread.append(Unread(self.place(statement.lineno), "statement", reason, defines))
+
+
+def read(path: Path) -> Reading:
+    reading = Reading(path)
     try:
         with warnings.catch_warnings(action="ignore"):
-            statements = list(_cells(path) if path.suffix.lower() == ".ipynb" else _script(path))
-    except (SyntaxError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"cannot read {path}: {type(error).__name__}: {error}") from error
-    return [ast.fix_missing_locations(_Portable().visit(statement)) for statement in statements]
+            if path.suffix.lower() == ".ipynb":
+                _add_cells(reading)
+            else:
+                for statement in ast.parse(decode_source(path.read_bytes())).body:
+                    reading.add(statement)
+    except (RecursionError, MemoryError) as error:
+        raise InputError(f"cannot read {shortest(path)}: it is nested too deeply") from error
+    except (SyntaxError, ValueError, KeyError, TypeError, AttributeError, OSError) as error:
+        raise InputError(
+            f"cannot read {shortest(path)}: {type(error).__name__}: {error}"
+        ) from error
+    return reading
 
 
-def _script(path: Path) -> list[ast.stmt]:
-    return _parse(decode_source(path.read_bytes()))
+def shortest(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
-def _cells(path: Path) -> Iterator[ast.stmt]:
-    for cell in json.loads(path.read_bytes())["cells"]:
-        if cell["cell_type"] == "code":
-            with suppress(SyntaxError):  # A notebook goes on after a broken cell.
-                yield from _parse("".join(cell["source"]))
+def _add_cells(reading: Reading) -> None:
+    from transformer_conformance.discovery import notebooks  # IPython is slow to import.
+
+    first = 1
+    for number, text in notebooks.code_cells(reading.path):
+        reading.cells[first] = number
+        try:
+            for statement in notebooks.cell_statements(text):
+                reading.add(ast.increment_lineno(statement, first - 1))
+        except (SyntaxError, notebooks.NotRun) as error:
+            reason = (
+                f"it is not valid IPython: {error}" if isinstance(error, SyntaxError) else error
+            )
+            defines = notebooks.seems_to_define(text)
+            reading.unread.append(Unread(reading.place(first), "cell", str(reason), defines))
+        first += len(text.splitlines()) + 1
 
 
-def _parse(text: str) -> list[ast.stmt]:
-    try:
-        return ast.parse(text).body
-    except SyntaxError:
-        return ast.parse(_MAGIC.sub(r"\1pass", text)).body
+def _depth(statement: ast.stmt) -> int:
+    level, depth = list[ast.AST]([statement]), 0
+    while level:
+        level, depth = [child for node in level for child in ast.iter_child_nodes(node)], depth + 1
+    return depth
+
+
+def _as_function(statement: ast.stmt) -> ast.stmt:
+    """`name = lambda …` defines a function too."""
+    match statement:
+        case ast.Assign([ast.Name(name)], ast.Lambda(arguments, body)):
+            function = ast.FunctionDef(name, arguments, [ast.Return(body)], [], None)
+            return ast.copy_location(function, statement)
+    return statement
 
 
 class _Portable(ast.NodeTransformer):

@@ -122,6 +122,13 @@ FAULTS = (
         each("deviation", partial(_deviation, False, False)),
     ),
     Fault(
+        "deviation-missing",
+        "layer_norm",
+        "rows are centred, and not divided by their deviation (§3.1)",
+        "divide by √(variance + eps)",
+        each("deviation", lambda ref, paper, *args: 0 * paper(*args) + 1),
+    ),
+    Fault(
         "variance-not-rooted",
         "layer_norm",
         "rows are divided by their variance, not by its root (§3.1)",

@@ -6,7 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.harness.interface import CONFIG_FIELDS, read_fields, read_interface
+from transformer_conformance.harness.interface import (
+    CONFIG_FIELDS,
+    read_fields,
+    read_interface,
+    switches_left,
+)
 from transformer_conformance.harness.parameter_shapes import fitted, shape_fault
 from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.harness.weight_map import WeightMap
@@ -99,6 +104,10 @@ class Candidate:
         )
         block = self.build(sample)
         self.interface = read_interface(component.name, block.call, component.fewest_arguments)
+        self.ignored = switches_left(block.call, self.interface.keywords, self.interface.arity)
+        """The optional arguments of the adapter's functions that the protocol does not know."""
+        if component.fields is not None:
+            self.ignored += switches_left(entry.make, self._taken)
         self.has_loss = block.loss is not None
         self.has_modes = library.has_modes(block.module)
         self.parameter_names = tuple(self.weight_map(sample).shapes)

@@ -1,7 +1,7 @@
 """Which parts of its protocol a function implements, read from its signature."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, fields
 from inspect import Parameter
 from typing import Any
@@ -71,6 +71,15 @@ def read_interface(component: str, call: Callable[..., Any], fewest: int | None)
         names = ", ".join(p.name for p in own)
         raise Unverifiable(f"it takes ({names}); wrap it in a function of {wanted}")
     return Interface(tuple(positional[:arity]), frozenset(keywords), frozenset(required))
+
+
+def switches_left(
+    function: Callable[..., Any], by_name: Collection[str], by_position: int = 0
+) -> tuple[str, ...]:
+    """Its arguments that have a plain default and are never given. A module's own do not count."""
+    own = [] if hasattr(function, "forward") else [*inspect.signature(function).parameters.values()]
+    plain = [p for p in own[by_position:] if isinstance(p.default, int | float | None)]
+    return tuple(p.name for p in plain if p.name not in by_name)
 
 
 def read_fields(builder: Callable[..., Any], needed: tuple[str, ...]) -> tuple[str, ...]:

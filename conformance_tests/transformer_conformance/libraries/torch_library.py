@@ -15,6 +15,8 @@ from transformer_conformance.records.dtypes import Array, DType
 from transformer_conformance.records.exceptions import Unverifiable
 from transformer_spec.errors import require_device
 
+_MOST_PARAMETERS = 50_000_000
+
 
 class TorchLibrary:
     name = "torch"
@@ -139,8 +141,17 @@ class TorchLibrary:
         was = torch.are_deterministic_algorithms_enabled()
         warned = torch.is_deterministic_algorithms_warn_only_enabled()
         torch._C._set_deterministic_algorithms(True, warn_only=True)
+        sizes: list[int] = []
+
+        def count(module: Any, name: str, parameter: Any) -> None:
+            """Its memory is not yet touched, so a model that is too large costs nothing."""
+            sizes.append(0 if nn.parameter.is_lazy(parameter) else parameter.numel())
+            if sum(sizes) > _MOST_PARAMETERS:
+                raise OverflowError(f"it is built with over {_MOST_PARAMETERS:,} parameters")
+
         try:
-            yield
+            with register_module_parameter_registration_hook(count):
+                yield
         finally:
             torch._C._set_deterministic_algorithms(was, warn_only=warned)
 

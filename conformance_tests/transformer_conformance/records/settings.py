@@ -93,8 +93,13 @@ def declarations(project: Path) -> dict[str, Any]:
         tables = tomllib.loads(project.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{project} is not valid TOML: {error}") from error
-    own, names = tables.get("tool", {}).get("tspec", {}), ("expect", "bind", "shape", "known")
-    if own.keys() - set(names) or not all(isinstance(t, dict) for t in own.values()):
+    except RecursionError as error:
+        raise InputError(f"{project} is nested too deeply") from error
+    tools, names = tables.get("tool", {}), ("expect", "bind", "shape", "known")
+    own = tools.get("tspec", {}) if isinstance(tools, dict) else {}
+    if not isinstance(own, dict) or not all(
+        name in names and isinstance(table, dict) for name, table in own.items()
+    ):
         raise InputError(f"{project}: [tool.tspec] holds the tables {', '.join(names)}")
     flat: dict[str, object] = {}
     for key, value in own.get("expect", {}).items():

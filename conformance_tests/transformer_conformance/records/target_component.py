@@ -21,6 +21,8 @@ class TargetComponent:
 
     name: str = ""
     """The class or function that was bound. An adapter's component has none."""
+    location: str = ""
+    """Its file and line."""
     conventions: Mapping[str, str] = field(default_factory=dict)
     """What binding inferred."""
     settled: Choices = field(default_factory=dict)

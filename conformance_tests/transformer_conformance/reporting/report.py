@@ -31,7 +31,7 @@ class Report:
     components: tuple[ComponentReport, ...]
     absent: tuple[str, ...]
     skipped: Mapping[str, str] = field(default_factory=dict)
-    """The definitions that were not examined, each with the reason."""
+    """The definitions that ran only as a part of another, each with the name of that one."""
     unjudged: tuple[Unjudged, ...] = ()
     """Each definition, parameter or argument that no check reached."""
     reason: str = ""
@@ -120,16 +120,17 @@ def render_summary(report: Report) -> Text:
     alike = defaultdict(list)
     for name, reason in report.skipped.items():
         alike[reason].append(name.rpartition(":")[2])
-    lines += [f"skipped, {reason}: {', '.join(names)}" for reason, names in alike.items()]
-    lines += _unjudged_lines(report.unjudged)
+    lines += [f"{reason}: {', '.join(names)}" for reason, names in alike.items()]
+    lines += _unjudged_lines(report.target, report.unjudged)
     head = Text.assemble(f"\n{printable(report.target)}: ", styled_verdict(report.verdict, 0))
     return Text("\n").join([head, *(Text(printable(f"  {line}")) for line in lines)])
 
 
-def _unjudged_lines(unjudged: Iterable[Unjudged]) -> Iterator[str]:
+def _unjudged_lines(target: str, unjudged: Iterable[Unjudged]) -> Iterator[str]:
     """One line for each reason, those that make the run unverified first."""
     alike = defaultdict(list)
     for item in sorted(unjudged, key=lambda item: not item.blocks):
-        alike[item.blocks, item.reason].append(item.name)
+        name = item.name if item.kind == "statement" else item.name.removeprefix(f"{target}:")
+        alike[item.blocks, item.reason].append(name)
     for (blocks, reason), names in alike.items():
         yield f"{'UNJUDGED' if blocks else 'unjudged'}: {', '.join(names)}: {reason}"

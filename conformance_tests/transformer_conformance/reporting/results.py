@@ -80,8 +80,8 @@ class Unjudged:
 
     name: str
     kind: str
-    """module, class, function, argument, parameter, cell, file, or what the user named: component,
-    pin or keyword."""
+    """module, class, function, argument, parameter, statement, cell or file; or something that the
+    user named: component, pin or keyword."""
     reason: str
     blocks: bool = False
     """Whether it makes the run unverified, as a module with parameters does."""
@@ -113,6 +113,8 @@ class ComponentReport:
     unexpected: tuple[str, ...] = ()
     """Those of them that the user has not declared."""
     checks: tuple[CheckResult, ...] = ()
+    executed: frozenset[Any] = field(default=frozenset(), repr=False)
+    """The calls into the target's files that its checks made, as `discovery.execution` has them."""
 
     @property
     def label(self) -> str:

@@ -10,6 +10,8 @@ from transformer_conformance.diagnosis.blame import Blame
 from transformer_conformance.diagnosis.fault_search import Diagnosis
 from transformer_conformance.diagnosis.probes import Explanation
 from transformer_conformance.diagnosis.variant_search import identify
+from transformer_conformance.discovery.execution import Event, recording
+from transformer_conformance.faults import MAY_BE_MEANT
 from transformer_conformance.harness.candidate import Candidate
 from transformer_conformance.harness.case_search import Counterexample, Exploration, explore
 from transformer_conformance.harness.component import Check
@@ -24,7 +26,7 @@ from transformer_conformance.records.settings import PROFILES, Settings
 from transformer_conformance.records.target_component import TargetComponent
 from transformer_conformance.reporting.cause import Cause
 from transformer_conformance.reporting.failing_case import grid_of, inputs_of
-from transformer_conformance.reporting.results import CheckResult, ComponentReport, Finding
+from transformer_conformance.reporting.results import CheckResult, ComponentReport, Finding, test_id
 from transformer_conformance.running.replay import replay
 from transformer_conformance.running.targets import Target
 from transformer_spec.requirements import requirements
@@ -70,6 +72,8 @@ class Examination:
         """The target's other components that bear on it, whether asked for or not."""
         self.shown = False
         """Whether the report will hold all of its checks."""
+        self.executed: set[Event] = set()
+        """The calls into the target's files that its checks have made so far."""
         self.blame = Blame(self)
         self.label = f"{entry.target} {entry.component}"
         self.outcome: Outcome | None = None
@@ -124,13 +128,15 @@ class Examination:
             variants=self.departures,
             unexpected=self.unexpected,
             checks=results,
+            executed=frozenset(self.executed),
         )
 
     def result(self, check: Check, dtype: str | None) -> CheckResult:
         key = check.requirement, dtype
         if key not in self._results:
             try:
-                with quiet(), step(f"checking {self.label}"):
+                files = self.target.files if dtype == self.main_dtype else ()
+                with quiet(), step(f"checking {self.label}"), recording(files, self.executed):
                     self._results[key] = self._run(check, dtype)
             except Violation as violation:
                 self._results[key] = self._cannot_start(check, dtype, violation)
@@ -213,7 +219,7 @@ class Examination:
         if isinstance(candidate, Exception):
             raise candidate
         if reason := self._obstacle(candidate, check, dtype):
-            return CheckResult(
+            return self._behind_the_known_faults(candidate, check, dtype, reason) or CheckResult(
                 requirement=requirement, dtype=dtype, status="not run", reason=reason
             )
 
@@ -244,7 +250,34 @@ class Examination:
         doubtful = is_main_formula or isinstance(example.violation, Raised)
         if found.broken and doubtful and self.entry.tentative and not cause:
             raise Unverifiable(self.entry.tentative)
+        if found.broken and cause and (choices := self.blame.choices) != self._identified:
+            # Its variants showed only behind the fault. Under the wrong ones, the smallest input
+            # may be one at which the variants differ, and the fault cannot show.
+            again = self.explore(candidate, check, dtype, Explanation(choices), kind=kind)
+            example = again.broken or example
         return replace(result, finding=self._finding(check, dtype, example, cause))
+
+    def _behind_the_known_faults(
+        self, candidate: Candidate, check: Check, dtype: str | None, obstacle: str
+    ) -> CheckResult | None:
+        """A second fault, found against a reference that has been given the formula's own."""
+        formula = next(other for other in self.component.checks if other.is_formula)
+        if dtype != self.main_dtype or obstacle != f"{formula.requirement} must hold first":
+            return None
+        if not (known := self.diagnosis()).faults:
+            return None
+        try:
+            found = self.explore(candidate, check, dtype, known.explanation(), kind=Forgiving)
+        except (ValueError, IndexError, TypeError):  # A fault may not fit this check's cases.
+            return None
+        if not found.broken:
+            return None
+        result = CheckResult(
+            requirement=check.requirement, dtype=dtype, status="broken", cases=found.cases
+        )
+        self._results[check.requirement, dtype] = result
+        cause = self.blame.cause(candidate, check, dtype, found.broken)
+        return replace(result, finding=self._finding(check, dtype, found.broken, cause))
 
     def explore(
         self,
@@ -323,10 +356,17 @@ class Examination:
             note = "the requirement is a SHOULD"
         elif dtype and dtype not in self._claimed:
             note = f"nobody asked for {dtype}; with --dtype {dtype} it counts"
+        verdict, accept = "fragile" if note else "fails", ""
+        if not note and self._may_be_meant(check, dtype, violation, cause):
+            identity = test_id(self.name, self.component.name, check.requirement)
+            verdict = "differs"
+            accept = f'"{identity}" = "WHY", under [tool.tspec.known] in pyproject.toml'
         picks = ", ".join(f"{label}={value}" for label, value in example.picks.items())
         return Finding(
             requirement=check.requirement,
-            verdict="fragile" if note else "fails",
+            verdict=verdict,
+            location=self.entry.location,
+            accept=accept,
             message=violation.message,
             dtype=dtype,
             smallest=": ".join(part for part in (picks, violation.detail) if part),
@@ -337,6 +377,29 @@ class Examination:
             inputs=inputs_of(example.case),
             errors=grid_of(example.errors),
         )
+
+    def _may_be_meant(
+        self, check: Check, dtype: str | None, violation: Violation, cause: Cause | None
+    ) -> bool:
+        """An adapter declares its code to be the spec's. Code that was only found does not."""
+        if not self.entry.name:
+            return False
+        if cause and cause.faults:
+            return MAY_BE_MEANT.issuperset(cause.faults)
+        if cause and any(part.report().verdict == "fails" for part in self._blamed(cause)):
+            return False
+        is_finite = violation.errors is not None and ": it holds" not in violation.message
+        return check.is_formula and dtype == self.main_dtype and is_finite
+
+    def _blamed(self, cause: Cause) -> list["Examination"]:
+        return [part for part in self.parts().values() if part.entry.name in cause.through]
+
+    @property
+    def ignored_keywords(self) -> tuple[str, ...]:
+        """Those of an adapter's functions that the suite never passes."""
+        if self.entry.name or not isinstance(self._candidate, Candidate):
+            return ()
+        return self._candidate.ignored
 
     def _conventions(self) -> dict[str, object]:
         candidate = self._candidate

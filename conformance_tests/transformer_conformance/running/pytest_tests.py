@@ -26,6 +26,16 @@ def conformance_tests(target: object = None, **settings: Any) -> Callable[..., N
     parameters = [pytest.param(e, job, id=identity) for identity, e, job in jobs]
     parameters += [pytest.param(None, key, id=f"known-{key}") for key in run.settings.known]
 
+    if any(item.blocks for item in run.unjudged(())):
+        parameters.append(pytest.param(None, None, id="unjudged"))
+
+    def require_all_reached() -> None:
+        for examination in run.examinations:
+            examination.formula_result()
+        unjudged = run.unjudged({event for e in run.examinations for event in e.executed})
+        if blocking := [f"unverified: {item}" for item in unjudged if item.blocks]:
+            pytest.fail("\n".join(blocking), pytrace=False)
+
     def require_current(key: str) -> None:
         results = [(i, e.result(*job)) for i, e, job in jobs if covers(key, i)]
         if is_stale(key, results, run.settings.is_partial):
@@ -33,7 +43,10 @@ def conformance_tests(target: object = None, **settings: Any) -> Callable[..., N
 
     def test(examination: Examination | None, job: Any) -> None:
         if not examination:
-            require_current(job)
+            if job:
+                require_current(job)
+            else:
+                require_all_reached()
             return
         result = examination.result(*job)
         if result.finding:

@@ -1,21 +1,25 @@
 """A whole run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from transformer_conformance.binding.binder import Binder
 from transformer_conformance.binding.pins import advice
 from transformer_conformance.checks import COMPONENTS
 from transformer_conformance.discovery.definitions import Definition
+from transformer_conformance.discovery.execution import Event
 from transformer_conformance.discovery.kinds import KIND_OF
 from transformer_conformance.libraries import load_library
 from transformer_conformance.records.settings import Settings
 from transformer_conformance.records.target_component import TargetComponent
 from transformer_conformance.reporting.report import Report
 from transformer_conformance.reporting.results import ComponentReport, Unjudged
+from transformer_conformance.running import accounting
 from transformer_conformance.running.examination import Examination, Finish, finish_here
 from transformer_conformance.running.targets import Target, load_target
 from transformer_spec import Adapter
+
+_UNKNOWN = "the suite never passes it; docs/adapters.md lists the names that it knows"
 
 
 class Run:
@@ -23,8 +27,6 @@ class Run:
         """`target` is what `verify` takes, or a `Target` that is loaded already."""
         self.target = target if isinstance(target, Target) else load_target(target)
         self.settings, self._finish = settings, finish
-        self.skipped = dict(self.target.unreadable)
-        self.unjudged: list[Unjudged] = []
         self._wanted = [name for name in COMPONENTS if name in (settings.components or COMPONENTS)]
         self._binder = Binder(self.target.context, settings)
         self._bound: dict[Definition, Examination | None] = {}
@@ -43,12 +45,10 @@ class Run:
         if self.target.adapters or self._has:
             has = ", ".join(self._has) or "no components"
             return f"no check that was asked for applies to this target, which has {has}"
-        if self.skipped:
-            return "all that looks like a component was skipped"
         line = advice(
             next((d.name for d in self.target.definitions), "NAME"), "component", "attention"
         )
-        return f"nothing in it has the name or the form of a component; if something is one, {line}"
+        return f"nothing in it could be checked as a component; if something is one, {line}"
 
     def report(self, on_component: Callable[[ComponentReport], None] = lambda _: None) -> Report:
         components = []
@@ -56,6 +56,9 @@ class Run:
             self._finish([examination], self.examinations)
             components.append(examination.report())
             on_component(components[-1])
+        executed = {c.name: c.executed for c in components}
+        unjudged = self.unjudged(frozenset().union(*(c.executed for c in components)))
+        skipped = self._run_through(executed)
         return Report(
             target=self.target.name,
             device=self.settings.device or "cpu",
@@ -63,13 +66,65 @@ class Run:
             seed=self.settings.seed,
             strict=self.settings.strict,
             components=tuple(components),
-            absent=tuple(name for name in self._wanted if name not in self._has),
-            skipped=self.skipped,
-            unjudged=tuple(self.unjudged),
+            absent=() if skipped else self._absent(components, unjudged),
+            skipped=skipped,
+            unjudged=tuple(unjudged),
             reason=self.why_empty,
             known=self.settings.known,
             partial=self.settings.is_partial,
         )
+
+    def unjudged(self, events: Collection[Event]) -> list[Unjudged]:
+        """What these calls have not reached. What the user left out does not count."""
+        target, settings, examined = self.target, self.settings, self._examined_definitions
+        found = [
+            Unjudged(
+                name=piece.place, kind=piece.kind, reason=piece.reason, blocks=piece.may_define
+            )
+            for piece in target.unread
+        ]
+        found += [
+            Unjudged(name=name, kind="component", reason="none was found", blocks=True)
+            for name in settings.components
+            if name not in self._has
+        ]
+        for examination in self.examinations:
+            for keyword in examination.ignored_keywords:
+                name = f"{examination.component.name}({keyword})"
+                found.append(Unjudged(name=name, kind="keyword", reason=_UNKNOWN, blocks=True))
+        found += accounting.unused_pins(target, self._binder, examined)
+        if not (settings.components or settings.checks):
+            left_out = accounting.left_out(target, self._binder)
+            definitions = [d for d in target.definitions if d not in left_out]
+            found += accounting.unreached(definitions, examined, self._binder, events)
+        return found
+
+    @property
+    def _examined_definitions(self) -> list[Definition]:
+        return [d for d, examination in self._bound.items() if examination in self.examinations]
+
+    def _run_through(self, executed: Mapping[str, Collection[Event]]) -> dict[str, str]:
+        """For each definition that has no checks of its own, the innermost whose checks ran it."""
+        found, examined = {}, self._examined_definitions
+        for definition in (d for d in self.target.definitions if d not in examined):
+            wholes = (name for name, own in executed.items() if accounting.was_run(definition, own))
+            if whole := next(wholes, ""):
+                found[definition.label] = f"run by the checks of {whole}"
+        return found
+
+    def _absent(
+        self, components: Sequence[ComponentReport], unjudged: Sequence[Unjudged]
+    ) -> tuple[str, ...]:
+        """Only the components that can be nowhere in the target, not even inside another."""
+        missing = [name for name in self._wanted if name not in self._has]
+        if self.target.adapters:
+            return tuple(missing)
+        in_doubt = any(item.kind != "argument" for item in unjudged)
+        if in_doubt or self.target.named or self.settings.is_partial:
+            return ()
+        inside = {part for name in self._has for part in COMPONENTS[name].parts}
+        certain = not any(component.reason for component in components)
+        return tuple(name for name in missing if certain and name not in inside)
 
     def _examination(self, entry: TargetComponent) -> Examination:
         device = None if isinstance(entry.make, Exception) else self.settings.device
@@ -93,14 +148,11 @@ class Run:
     def _from_definitions(self) -> Iterator[Examination]:
         binder, kinds = self._binder, {KIND_OF.get(name, name) for name in self._wanted}
         for definition in self.target.definitions:
-            alone = len(self.target.definitions) == 1
-            if binder.kinds.get(definition) in kinds and (
-                alone or not binder.is_incidental(definition)
-            ):
-                if examination := self._examined(definition):
-                    yield examination
-                else:
-                    self.skipped[definition.label] = str(binder.entry(definition))
+            if binder.kind(definition) not in kinds:
+                continue
+            is_chosen = self.target.named or self.settings.components
+            if is_chosen or not binder.is_left_to_a_user(definition):
+                yield from filter(None, [self._examined(definition)])
 
     def _examined(self, definition: Definition) -> Examination | None:
         if definition not in self._bound:
@@ -114,16 +166,14 @@ class Run:
 
     def _siblings(self, definition: Definition, examination: Examination) -> dict[str, Examination]:
         """Its own parts, and those parts of the models around it that it inherits variants from."""
-        component, kinds = examination.component, self._binder.kinds
+        component, kind = examination.component, self._binder.kind
         givers = {name for names in component.inherits.values() for name in names}
         users = self._binder.users(definition)
-        around = [*users, *(part for user in users for part in user.uses)] or list(kinds)
+        around = [*users, *(part for user in users for part in user.uses)] or self.target.context
         related = [*definition.uses, *self._binder.parts_given(definition)]
-        related = [
-            d for d in related if kinds.get(d) in {KIND_OF.get(n, n) for n in component.parts}
-        ]
+        related = [d for d in related if kind(d) in {KIND_OF.get(n, n) for n in component.parts}]
         found: dict[str, Examination] = {}
-        for other in (*related, *(d for d in around if kinds.get(d) in givers)):
+        for other in (*related, *(d for d in around if givers and kind(d) in givers)):
             if (sibling := self._examined(other)) and not isinstance(sibling.entry.make, Exception):
                 found.setdefault(sibling.component.name, sibling)
         return found

@@ -1,12 +1,12 @@
 """From what the user typed to an adapter, or to the definitions that need binding."""
 
 import importlib
-import re
 import runpy
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from os import PathLike, fspath
@@ -14,7 +14,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from transformer_conformance.discovery.adapters import holds_adapter
 from transformer_conformance.discovery.definitions import SUFFIXES, Definition, Finder
+from transformer_conformance.discovery.reading import Unread
 from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.records.dtypes import DTYPES
 from transformer_conformance.records.exceptions import Raised
@@ -23,7 +25,6 @@ from transformer_spec import Adapter, InputError
 from transformer_spec.errors import extras
 from transformer_spec.protocols import PROTOCOLS
 
-_MAKES_AN_ADAPTER = r"(?s)transformer_adapters|transformer_spec.*Adapter"
 _OWN_EXTRAS = {
     "hf": "huggingface",
     **{n: n for n in ("flax", "keras", "huggingface", "onnxruntime")},
@@ -41,8 +42,14 @@ class Target:
     """Those, and the others that stand beside them."""
     place: str = ""
     """The name, without that of any definition."""
-    unreadable: Mapping[str, str] = field(default_factory=dict)
+    unread: Sequence[Unread] = ()
+    named: bool = False
+    """Whether the user chose one definition, and so left out the rest."""
     live: bool = False
+
+    @cached_property
+    def files(self) -> frozenset[str]:
+        return frozenset(definition.filename for definition in self.context)
 
 
 def load_target(target: object) -> Target:
@@ -87,7 +94,7 @@ def _find(name: str) -> Target:
     if (
         beside.suffix == ".py"
         and beside.is_file()
-        and not _holds_adapter(Finder(), beside, attribute)
+        and not holds_adapter(Finder().project.source(beside), attribute)
     ):
         return _of_path(name, place, beside, attribute)
     with _importing(place, Path.cwd()):
@@ -131,7 +138,7 @@ def _of_registered(name: str, head: str, value: Any, rest: str) -> Target:
 
 def _of_path(name: str, place: str, path: Path, attribute: str) -> Target:
     finder = Finder()
-    if path.suffix == ".py" and _holds_adapter(finder, path, attribute):
+    if path.suffix == ".py" and holds_adapter(finder.project.source(path), attribute):
         with _importing(place, path.parent):
             names = runpy.run_path(place, run_name="tspec_target")
         if isinstance(adapter := _choose(names, place, attribute), Adapter):
@@ -139,21 +146,13 @@ def _of_path(name: str, place: str, path: Path, attribute: str) -> Target:
     own = finder.in_folder(path) if path.is_dir() else finder.in_file(path)
     context = _with_parts(own)
     chosen = [d for d in own if d.name == attribute] or [d for d in context if d.name == attribute]
+    unread = list(finder.project.unread.values())
     if attribute and not chosen:
-        raise InputError(f"{place} defines no {attribute!r}, as a class or a function")
-    return Target(name, {}, chosen or context, context, place, finder.unreadable)
-
-
-def _holds_adapter(finder: Finder, path: Path, attribute: str) -> bool:
-    """An adapter's file is written to be run, so it is run whole."""
-    source = finder.project.source(path)
-    if source.definition(attribute):
-        return False
-    # It may also just import one, from a neighbour or from an installed package.
-    names = [name for name in source.binders if name == attribute or name.endswith("adapter")]
-    homes = [source.home_of(name) for name in names if source.package_of(name)]
-    texts = [home.file.read_text(errors="replace") for home in (source, *homes) if home]
-    return None in homes or any(re.search(_MAKES_AN_ADAPTER, text) for text in texts)
+        unknown = "".join(f"; {piece.place}: {piece.reason}" for piece in unread[:1])
+        raise InputError(f"{place} defines no {attribute!r}, as a class or a function{unknown}")
+    return Target(
+        name, {}, chosen or context, context, place, [] if chosen else unread, bool(chosen)
+    )
 
 
 def _of_value(name: str, place: str, value: object, live: bool = False) -> Target:
@@ -161,7 +160,8 @@ def _of_value(name: str, place: str, value: object, live: bool = False) -> Targe
         return Target(name, {name: value}, live=live)
     own = Finder().live(value)
     context = _with_parts(own)
-    return Target(name, {}, context if live or name == place else own, context, place, live=live)
+    named = not live and name != place
+    return Target(name, {}, own if named else context, context, place, named=named, live=live)
 
 
 def _with_parts(own: Sequence[Definition]) -> list[Definition]:
