@@ -72,7 +72,25 @@ FAULTS = {
     "KER-5": ["cap last"],
     "KER-6": ["packing leaks"],
     "KER-7": ["cap last"],
+    "KER-8": ["sinks dropped"],
     "ROT-1": ["offset lost"],
+    "ROT-2": ["positions warped"],
+    "ROT-3": ["positions cast"],
+    "REL-1": ["bias mirrored"],
+    "ROA-1": ["groups tiled"],
+    "MLA-1": ["key unturned"],
+    "MOE-1": ["unweighted"],
+    "MOE-2": ["capacity"],
+    "MOE-3": ["balance unscaled"],
+    "SAM-1": ["temperature multiplies"],
+    "SAM-2": ["one too few"],
+    "SAM-3": ["crossing dropped"],
+    "SAM-4": ["min-p absolute"],
+    "SAM-5": ["penalty divides"],
+    "SAM-6": ["temperature twice with a filter"],
+    "ADAM-2": ["decay unscaled"],
+    "CLIP-1": ["clipped apart"],
+    "LR-2": ["early clock"],
     "RMS-1": ["rms centred"],
     "GLU-1": ["no gate"],
     "LLM-1": ["groups tiled"],
@@ -165,7 +183,14 @@ DECLARED = {
     "rotary": {"rotary_pairs": "halves"},
     "rms_norm": {"rms_gain": "one_plus"},
     "gated_feed_forward": {"gate_activation": "gelu"},
+    "rotary_attention": {"head_norm": "across"},
     "rotary_decoder": {"head_norm": "present"},
+    "relative_bias": {"bias_buckets": "causal"},
+    "latent_attention": {"query_latent": "absent"},
+    "mixture_of_experts": {"expert_weights": "raw"},
+    "balancing_loss": {"expert_load": "tokens"},
+    "sampler": {"temperature_order": "last"},
+    "rate_schedule": {"rate_decay": "linear"},
 }
 """For GEN-10: the implementation takes the variant, and the user declares the spec's choice."""
 
@@ -176,6 +201,8 @@ def spoiled(call, spoil):
         output = call(*args, **keywords)
         if isinstance(output, dict):
             return {name: spoil(x, args[0]) for name, x in output.items()}
+        if isinstance(output, list):
+            return [spoil(x, args[0]) for x in output]
         return spoil(output, args[0])
 
     return wrapper

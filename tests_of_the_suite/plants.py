@@ -3,7 +3,8 @@
 A fault that needs a part which those files lack is planted in `zoo`, behind its adapter.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import zoo
@@ -20,6 +21,8 @@ class Plant:
     """Old text, new text, and so on."""
     in_zoo: str = ""
     file: str = "paper.py"
+    variants: Mapping = field(default_factory=dict)
+    """For `zoo`: the variants that hold the fault. They are declared."""
 
     def text(self):
         text = (SPECIMENS / self.file).read_text()
@@ -31,7 +34,8 @@ class Plant:
     def target(self, folder):
         """What to verify, and the options that select the faulty component."""
         if self.in_zoo:
-            return zoo.build(self.in_zoo), {"components": [self.name]}
+            adapter = zoo.build(self.in_zoo, **self.variants)
+            return adapter, {"components": [self.name], "expect": self.variants}
         (folder / "model.py").write_text(self.text())
         return f"{folder / 'model.py'}:{self.name}", {}
 
@@ -40,6 +44,13 @@ def _in(name, file="paper.py"):
     return lambda *edits: Plant(name, edits, file=file)
 
 
+def _in_zoo(name):
+    return lambda fault, **variants: Plant(name, in_zoo=fault, variants=variants)
+
+
+rotary, own_attention, blocks = map(_in_zoo, ("rotary", "rotary_attention", "rotary_decoder"))
+bias, latent, experts = map(_in_zoo, ("relative_bias", "latent_attention", "mixture_of_experts"))
+sampler, clipping, schedule = map(_in_zoo, ("sampler", "gradient_clipping", "rate_schedule"))
 attention, multi_head, norm = map(_in, ("attention", "MultiHeadAttention", "LayerNorm"))
 encoder, decoder, model = map(_in, ("EncoderLayer", "DecoderLayer", "Transformer"))
 positions, embedding, dropout = map(_in, ("PositionalEncoding", "Embedding", "Dropout"))
@@ -302,4 +313,49 @@ PLANTS = {
     "rms-centred": rms("x.pow(2).mean(-1,", "x.var(-1, False,"),
     "rms-sum": rms("x.pow(2).mean(", "x.pow(2).sum("),
     "gate-misplaced": _in("SwiGLU", "modern.py")("value * F.silu(gate)", "F.silu(value * gate)"),
+    "window-lost-in-decoding": Plant("attention", in_zoo="window lost"),
+    "sinks-dropped": Plant("attention", in_zoo="sinks dropped"),
+    "sinks-misused": Plant("attention", in_zoo="sinks reversed"),
+    "cap-misshapen": Plant("attention", in_zoo="cap undivided"),
+    "rotary-positions-rounded": rotary("positions cast"),
+    "rotary-frequencies-rounded": rotary("frequencies cast"),
+    "rotary-scaling-reversed": rotary("ramp reversed", rotary_scaling="llama3", rotary_factor=8.0),
+    "bias-mirrored": bias("bias mirrored"),
+    "bias-offset-lost": bias("bias from zero"),
+    "qk-norm-skipped": own_attention("keys unnormed", head_norm="present"),
+    "qk-norm-confused": own_attention("one norm", head_norm="present"),
+    "output-gate-unsquashed": own_attention("raw gate", output_gate="present"),
+    "latent-scale-partial": latent("content scale"),
+    "latent-unnormalised": latent("raw latent"),
+    "latent-key-unrotated": latent("key unturned"),
+    "stream-from-norm": blocks("stream overwritten"),
+    "output-norm-after-sum": blocks("norm after the sum", block_norms="sandwich"),
+    "stream-added-twice": blocks("stream twice", block_layout="parallel"),
+    "experts-unweighted": experts("unweighted"),
+    "experts-overwritten": experts("experts overwrite"),
+    "router-softmax-twice": experts("router softmax twice"),
+    "router-picks-lowest": experts("worst experts"),
+    "choice-bias-in-weights": experts("biased weights", choice_bias="present"),
+    "shared-expert-lost": experts("shared lost", shared_expert="present"),
+    "tokens-compete": experts("capacity"),
+    "balance-unscaled": Plant("balancing_loss", in_zoo="balance unscaled"),
+    "balance-counts-tokens": Plant("balancing_loss", in_zoo="load counted"),
+    "temperature-misapplied": sampler("temperature multiplies"),
+    "sampled-softmax-twice": sampler("sampler softmax twice"),
+    "top-k-off-by-one": sampler("one too few"),
+    "top-p-drops-crossing": sampler("crossing dropped"),
+    "top-p-left-sorted": sampler("mask left sorted"),
+    "min-p-absolute": sampler("min-p absolute"),
+    "penalty-favours-negative": sampler("penalty divides"),
+    "penalty-compounds": sampler("penalty compounds"),
+    "decay-without-rate": Plant("adam", in_zoo="decay unscaled"),
+    "decay-lost": Plant("adam", in_zoo="no decay"),
+    "betas-misused": Plant("adam", in_zoo="betas swapped"),
+    "adam-eps-inside-root": Plant("adam", in_zoo="eps inside"),
+    "clipped-apart": clipping("clipped apart"),
+    "clipping-scales-up": clipping("always scaled"),
+    "clipping-norm-wrong": clipping("norms summed"),
+    "decay-clock-wrong": schedule("early clock"),
+    "cosine-period-wrong": schedule("whole cosine"),
+    "floor-on-top": schedule("floor on top", final_rate=0.1),
 }

@@ -19,6 +19,7 @@ ONLY_IN_HALF = {
     "half-accumulator": "bfloat16",
     "angles-imprecise": "bfloat16",
     "table-not-cast": "bfloat16",
+    "rotary-frequencies-rounded": "bfloat16",
 }
 
 

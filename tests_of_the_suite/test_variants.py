@@ -47,8 +47,42 @@ SHOWS_IN = {
     "rms_gain": ["rms_norm"],
     "gate_activation": ["gated_feed_forward"],
     "gate_bias": ["gated_feed_forward"],
-    "head_norm": ["rotary_decoder"],
+    "head_norm": ["rotary_attention", "rotary_decoder"],
+    **{name: ["rotary"] for name in ("rotary_direction", "rotary_fraction", "rotary_gain")},
+    **{name: ["relative_bias"] for name in ("bias_buckets", "bias_reach")},
+    **{name: ["rotary_attention"] for name in ("attention_sinks", "output_gate")},
+    **{name: ["latent_attention"] for name in ("query_latent", "score_multiplier")},
+    **{name: ["rotary_decoder"] for name in ("block_layout", "block_norms", "embedding_scale")},
+    **{n: ["rotary_decoder"] for n in ("residual_multiplier", "logit_multiplier", "logit_cap")},
+    **{n: ["mixture_of_experts"] for n in ("active_experts", "router_scores", "expert_weights")},
+    **{n: ["mixture_of_experts"] for n in ("routed_multiplier", "choice_bias", "shared_expert")},
+    "expert_load": ["balancing_loss"],
+    **{name: ["sampler"] for name in ("temperature_order", "filter_input")},
+    "weight_decay": ["adam"],
+    **{name: ["rate_schedule"] for name in ("rate_decay", "initial_rate", "final_rate")},
 }
+SCALED = {"rotary_factor": 8.0, "rotary_context": 2048.0, "rotary_base": 150_000.0}
+SHOWS_TOGETHER = [
+    ("rotary", {"rotary_scaling": "linear", "rotary_factor": 2.5, "rotary_pairs": "halves"}),
+    ("rotary", {"rotary_scaling": "ntk", "rotary_factor": 4.0}),
+    ("rotary", {**SCALED, "rotary_scaling": "llama3", "rotary_fraction": 0.5}),
+    ("rotary", {**SCALED, "rotary_scaling": "yarn", "rotary_gain": 1.25}),
+    ("rotary", {**SCALED, "rotary_scaling": "yarn_unrounded"}),
+    ("rotary_attention", {"head_norm": "present", "head_norm_order": "after"}),
+    (
+        "mixture_of_experts",
+        {"router_scores": "sigmoid", "expert_weights": "raw", "active_experts": "3"},
+    ),
+    ("rate_schedule", {"rate_decay": "linear", "final_rate": 0.1, "initial_rate": 0.1}),
+]
+NEED_DECLARING = [
+    ("rotary_decoder", {"embedding_multiplier": 12.0, "residual_multiplier": 0.22}),
+    ("rotary_decoder", {**SCALED, "rotary_scaling": "llama3", "rotary_fraction": 0.5}),
+    ("mixture_of_experts", {"expert_capacity": "limited"}),
+    ("mixture_of_experts", {"expert_groups": 4.0}),
+    ("mixture_of_experts", {"expert_groups": 2.0, "router_scores": "sigmoid"}),
+    ("mixture_of_experts", {"expert_groups": 4.0, "kept_groups": 2.0, "active_experts": "3"}),
+]
 SHOWS_IN_BINDING = (
     *("output_projection", "wrapping", "embedding_norm", "norm_gain", "output_form"),
     *("gru_reset", "gru_update"),
@@ -56,6 +90,9 @@ SHOWS_IN_BINDING = (
 """`test_binding.py` and `test_recurrent.py` try these."""
 NUMBERS = {"norm_eps": [1e-5, 2.5e-4, 1e-12, 0.0], "rate_factor": [2.0, 0.7]}
 NUMBERS["rotary_base"] = [500_000.0, 1000.0]
+NUMBERS |= {"rotary_fraction": [0.25], "rotary_gain": [1.2], "score_multiplier": [1.87]}
+NUMBERS |= {"residual_multiplier": [0.22], "logit_multiplier": [0.125], "logit_cap": [30.0]}
+NUMBERS |= {"routed_multiplier": [2.5], "initial_rate": [0.1], "final_rate": [0.1]}
 
 MODERN = {
     "norm_placement": "pre",
@@ -92,7 +129,20 @@ def test_an_adapter_may_return_log_probabilities():
 
 
 def test_every_variant_is_tried():
-    assert {*SHOWS_IN, *SHOWS_IN_BINDING, "matmul_precision"} == set(VARIANTS)
+    together = {name for _, variants in SHOWS_TOGETHER + NEED_DECLARING for name in variants}
+    assert {*SHOWS_IN, *SHOWS_IN_BINDING, *together, "matmul_precision"} == set(VARIANTS)
+
+
+@pytest.mark.parametrize(("component", "variants"), SHOWS_TOGETHER)
+def test_variants_that_go_together_are_named(component, variants):
+    report = examine(zoo.build(**variants), component)
+    assert (report.verdict, report.findings, report.variants) == ("variant", [], variants)
+
+
+@pytest.mark.parametrize(("component", "variants"), NEED_DECLARING)
+def test_a_variant_that_is_not_searched_for_conforms_once_declared(component, variants):
+    report = examine(zoo.build(**variants), component, expect=variants)
+    assert (report.verdict, report.findings, report.variants) == ("conforms", [], variants)
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,13 @@ Its weights are laid out differently on purpose: a fused, transposed projection,
 """
 
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 
 import zoo_modern
+import zoo_parts
 import zoo_recurrent
 from transformer_spec import Adapter, Block
 from transformer_spec.variants import VARIANTS
@@ -30,15 +32,21 @@ from zoo_model import (
 from zoo_search import beam_search, bleu
 
 
-def adam(o, parameter, gradients, rates):
-    betas = torch.tensor([0.9, 0.999 if o.fault == "default beta" else 0.98]).to(parameter)
-    (b1, b2), m, v = betas, 0, 0
+def adam(o, parameter, gradients, rates, betas=(0.9, 0.98), eps=1e-9, weight_decay=0.0):
+    betas = {"default beta": (0.9, 0.999), "betas swapped": betas[::-1]}.get(o.fault, betas)
+    (b1, b2), m, v = torch.tensor(betas).to(parameter), 0, 0
+    eps = 1e-8 if o.fault == "default eps" else eps
+    weight_decay = 0.0 if o.fault == "no decay" else weight_decay
     for t, (g, rate) in enumerate(zip(gradients, rates, strict=True), 1):
+        g = g + weight_decay * parameter if o.weight_decay == "in_gradient" else g
         m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g * g
         t = math.inf if o.fault == "no correction" else t
-        eps = 1e-8 if o.fault == "default eps" else 1e-9
-        eps *= (1 - b2**t).sqrt() if o.adam_eps == "corrected" else 1
-        parameter = parameter - rate * (1 - b2**t).sqrt() / (1 - b1**t) * m / (v.sqrt() + eps)
+        root = v.sqrt() + eps * ((1 - b2**t).sqrt() if o.adam_eps == "corrected" else 1)
+        root = (v + eps * (1 - b2**t)).sqrt() if o.fault == "eps inside" else root
+        kept = 1 - weight_decay * (1 if o.fault == "decay unscaled" else rate)
+        parameter = parameter * kept if o.weight_decay == "decoupled" else parameter
+        parameter = parameter - rate * (1 - b2**t).sqrt() / (1 - b1**t) * m / root
+        parameter = parameter * kept if o.weight_decay == "after_step" else parameter
     return parameter
 
 
@@ -104,11 +112,12 @@ def build(fault=None, style=None, **variants):
         "transformer": transformer,
         "label_smoothed_loss": lambda logits, target, eps: loss(o, logits, target, eps),
         "learning_rate": learning_rate,
-        "adam": lambda parameter, gradients, rates: adam(o, parameter, gradients, rates),
+        "adam": partial(adam, o),
         "beam_search": lambda model, lengths, k, alpha: beam_search(o, model, lengths, k, alpha),
         "checkpoint_average": checkpoint_average,
         "bleu": lambda hypotheses, references: bleu(o, hypotheses, references),
         **zoo_recurrent.components(o),
         **zoo_modern.components(o),
+        **zoo_parts.components(o),
     }
     return adapter

@@ -13,6 +13,8 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
+    "quick_gelu": lambda x: F.silu(1.702 * x) / 1.702,
+    "squared_relu": lambda x: F.relu(x).square(),
 }
 
 

@@ -1,5 +1,6 @@
 """The kernel features, the rotary decoder and the checkpoint of `zoo`."""
 
+import math
 from functools import partial
 
 import torch
@@ -16,6 +17,10 @@ KERNEL_FAULTS = (
     "window wide",
     "cap last",
     "packing leaks",
+    "window lost",
+    "sinks dropped",
+    "sinks reversed",
+    "cap undivided",
 )
 
 
@@ -31,10 +36,12 @@ def kernel(
     window=None,
     softcap=None,
     lengths=None,
+    sinks=None,
 ):
     if lengths and o.fault != "packing leaks":
         parts = zip(*(x.split(list(lengths), 2) for x in (q, k, v)), strict=True)
         return torch.cat([kernel(o, *part, causal) for part in parts], 2)
+    window = None if o.fault == "window lost" and q.shape[2] == 1 else window
     times, fault = q.shape[1] // k.shape[1], o.fault
     k, v = (
         x.repeat(1, times, 1, 1) if fault == "groups tiled" else x.repeat_interleave(times, 1)
@@ -48,20 +55,45 @@ def kernel(
         return ((scores.masked_fill(~allowed, -torch.inf) / softcap).tanh() * softcap).softmax(
             -1
         ) @ v
-    scores = (scores / softcap).tanh() * softcap if softcap else scores
+    if softcap:
+        scores = (scores if fault == "cap undivided" else scores / softcap).tanh() * softcap
     if slopes is not None:
         scores = scores + slopes[:, None, None] * (back if fault == "alibi reversed" else -back)
-    return softmax(o, scores, allowed.expand_as(scores)) @ v
+    heads = softmax(o, scores, allowed.expand_as(scores)) @ v
+    if sinks is None or fault == "sinks dropped":
+        return heads
+    total = scores.float().masked_fill(~allowed, -torch.inf).logsumexp(-1, True)
+    sinks = sinks.flip(0) if fault == "sinks reversed" else sinks
+    return heads * (total - sinks[:, None, None]).sigmoid().to(heads)
+
+
+def frequencies(o, width):
+    steps, base, factor = torch.arange(width // 2), o.rotary_base, o.rotary_factor
+    if o.rotary_scaling == "ntk":
+        base *= factor ** (width / (width - 2))
+    plain, kept = base ** -(2 * steps / width), torch.tensor(float(o.rotary_scaling != "linear"))
+    if o.rotary_scaling == "llama3":
+        kept = ((o.rotary_context * plain / math.tau - 1) / 3).clamp(0, 1)
+    elif "yarn" in o.rotary_scaling:
+        low, high = (width / 2 * math.log(o.rotary_context / n / math.tau, base) for n in (32, 1))
+        if o.rotary_scaling == "yarn":
+            low, high = math.floor(low), math.ceil(high)
+        kept = 1 - ((steps - max(low, 0)) / (high - max(low, 0))).clamp(0, 1)
+    return torch.lerp(plain / factor, plain, 1 - kept if o.fault == "ramp reversed" else kept)
 
 
 def rotary(o, x, offset=0):
-    width, offset = x.shape[-1], 0 if o.fault == "offset lost" else offset
-    angles = torch.outer(
-        offset + torch.arange(x.shape[-2]), o.rotary_base ** -(torch.arange(0, width, 2) / width)
-    )
+    width, offset = int(x.shape[-1] * o.rotary_fraction), 0 if o.fault == "offset lost" else offset
+    positions, each = offset + torch.arange(x.shape[-2]), frequencies(o, width)
+    positions = positions.to(x) if o.fault == "positions cast" else positions
+    positions = positions.sqrt() if o.fault == "positions warped" else positions
+    angles = torch.outer(positions.float(), each.to(x) if o.fault == "frequencies cast" else each)
+    angles = angles if o.rotary_direction == "forward" else -angles
+    cos, sin = ((o.rotary_gain * wave).to(x) for wave in (angles.cos(), angles.sin()))
     axis, shape = (-1, (-1, 2)) if o.rotary_pairs == "neighbours" else (-2, (2, -1))
-    (a, b), cos, sin = x.unflatten(-1, shape).unbind(axis), angles.cos().to(x), angles.sin().to(x)
-    return torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+    a, b = x[..., :width].unflatten(-1, shape).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+    return torch.cat([turned, x[..., width:]], -1)
 
 
 class Rms(nn.Module):
@@ -88,8 +120,11 @@ class Gated(nn.Module):
         self.o, self.drop = o, Dropout(o, c.dropout)
 
     def forward(self, x):
-        act = {**ACTIVATIONS, "sigmoid": torch.sigmoid}[self.o.gate_activation]
         gate = F.linear(x, self.w_g.T, self.b_g)
+        if self.o.gate_activation == "clamped":
+            gate = ACTIVATIONS["quick_gelu"](gate.clamp(max=7))
+            return (gate * (1 + (x @ self.w_u).clamp(-7, 7))) @ self.w_d
+        act = {**ACTIVATIONS, "sigmoid": torch.sigmoid}[self.o.gate_activation]
         return (
             self.drop((gate if self.o.fault == "no gate" else act(gate)) * (x @ self.w_u))
             @ self.w_d
@@ -108,25 +143,67 @@ class Attention(nn.Module):
             o=(own, c.d_model),
         )
         self.o, self.d_k = o, c.d_k
+        widths = (own, shared) if o.head_norm == "across" else (c.d_k, c.d_k)
         self.q_norm, self.k_norm = (
-            Rms(o, c.d_k) if o.head_norm == "present" else nn.Identity() for _ in "qk"
+            nn.Identity() if o.head_norm == "absent" else Rms(o, width) for width in widths
         )
+        self.sinks = nn.Parameter(torch.zeros(c.heads)) if o.attention_sinks == "present" else None
+        if o.output_gate == "present":
+            matrices(self, gate=(c.d_model, c.heads if o.style == "head gates" else own))
+
+    def positioned(self, norm, x, offset):
+        def normed(x):
+            if self.o.head_norm != "across":
+                return norm(x)
+            return self.split(norm(x.transpose(1, 2).flatten(2)))
+
+        if self.o.head_norm_order == "after":
+            return normed(rotary(self.o, x, offset))
+        return rotary(self.o, normed(x), offset)
+
+    def split(self, x):
+        return x.unflatten(-1, (-1, self.d_k)).transpose(1, 2)
 
     def forward(self, x, cache):
-        q, k, v = (
-            (x @ w).unflatten(-1, (-1, self.d_k)).transpose(1, 2)
-            for w in (self.w_q, self.w_k, self.w_v)
-        )
+        q, k, v = (self.split(x @ w) for w in (self.w_q, self.w_k, self.w_v))
         offset = sum(old.shape[2] for old, _ in cache)
-        q, k = rotary(self.o, self.q_norm(q), offset), rotary(self.o, self.k_norm(k), offset)
+        wrong = {"keys unnormed": nn.Identity(), "one norm": self.q_norm}
+        q = self.positioned(self.q_norm, q, offset)
+        k = self.positioned(wrong.get(self.o.fault, self.k_norm), k, offset)
         cache.append((k, v))
         causal = self.o.fault != "future seen" and not (
             offset and self.o.fault == "chunks not causal"
         )
-        heads = kernel(
-            self.o, q, *(torch.cat(part, 2) for part in zip(*cache, strict=True)), causal
-        )
-        return heads.transpose(1, 2).flatten(2) @ self.w_o
+        k, v = (torch.cat(part, 2) for part in zip(*cache, strict=True))
+        heads = kernel(self.o, q, k, v, causal, sinks=self.sinks).transpose(1, 2)
+        if self.o.output_gate == "present":
+            gate = (x @ self.w_gate).unflatten(-1, (q.shape[1], -1))
+            heads = heads * (gate if self.o.fault == "raw gate" else gate.sigmoid())
+        return heads.flatten(2) @ self.w_o
+
+
+class Layer(nn.ModuleDict):
+    def __init__(self, o, c):
+        super().__init__({"self_attention": Attention(o, c), "feed_forward": Gated(o, c)})
+        self.o = o
+        for name in list(self):
+            if o.block_norms != "after":
+                self[f"{name}_norm"] = Rms(o, c.d_model)
+            if o.block_norms != "before":
+                self[f"{name}_output_norm"] = Rms(o, c.d_model)
+
+    def added(self, name, x, *cache):
+        before, after = (getattr(self, name + n, nn.Identity()) for n in ("_norm", "_output_norm"))
+        y = self[name](before(x), *cache)
+        if self.o.fault == "norm after the sum":
+            return after(x + y) - x
+        y = self.o.residual_multiplier * after(y)
+        return y + before(x) - x if self.o.fault == "stream overwritten" else y
+
+    def forward(self, x, cache):
+        attended = x + self.added("self_attention", x, cache)
+        fed = self.added("feed_forward", attended if self.o.block_layout == "serial" else x)
+        return attended + (x + fed if self.o.fault == "stream twice" else fed)
 
 
 class Decoder(nn.Module):
@@ -134,29 +211,20 @@ class Decoder(nn.Module):
         super().__init__()
         self.o, self.decoder_norm = o, Rms(o, c.d_model)
         self.embedding = nn.ParameterDict({"table": torch.randn(c.vocab_size, c.d_model)})
-        self.decoder = nn.ModuleList(
-            nn.ModuleDict(
-                {
-                    "self_attention": Attention(o, c),
-                    "self_attention_norm": Rms(o, c.d_model),
-                    "feed_forward": Gated(o, c),
-                    "feed_forward_norm": Rms(o, c.d_model),
-                }
-            )
-            for _ in range(c.layers)
-        )
+        self.decoder = nn.ModuleList(Layer(o, c) for _ in range(c.layers))
 
     def forward(self, tokens, cached=False, chunked=False):
         caches, found = [[] for _ in self.decoder], []
         for chunk in tokens.split(1 if cached else 3 if chunked else tokens.shape[1], 1):
-            x = self.embedding.table[chunk]
+            x = self.embedding.table[chunk] * self.o.embedding_multiplier
+            x = x * x.shape[-1] ** 0.5 if self.o.embedding_scale == "root_d" else x
             if self.o.fault == "gradient leak":
                 x = x + (x - x.detach()).mean(1, True)
             for layer, cache in zip(self.decoder, caches, strict=True):
-                x = x + layer.self_attention(layer.self_attention_norm(x), cache)
-                x = x + layer.feed_forward(layer.feed_forward_norm(x))
+                x = layer(x, cache)
             found.append(self.decoder_norm(x) @ self.embedding.table.T)
-        return torch.cat(found, 1)
+        logits, cap = torch.cat(found, 1) * self.o.logit_multiplier, self.o.logit_cap
+        return (logits / cap).tanh() * cap if cap else logits
 
 
 def checkpoint(o):
@@ -188,9 +256,11 @@ def components(o):
     def rotary_decoder(config):
         return Block(m := Decoder(o, config), m)
 
-    found = {
-        builder.__name__: builder for builder in (rms_norm, gated_feed_forward, rotary_decoder)
-    }
+    def rotary_attention(config):
+        return Block(m := Attention(o, config), lambda x: m(x, []))
+
+    builders = (rms_norm, gated_feed_forward, rotary_attention, rotary_decoder)
+    found = {builder.__name__: builder for builder in builders}
     found |= {
         "rotary": lambda x, offset=0: rotary(o, x, offset),
         "checkpoint": lambda: checkpoint(o),

@@ -168,6 +168,11 @@ def norm_across_heads(weights: Weights, x: Heads) -> Heads:
     return split_heads(rms_norm(weights, concatenate_heads(x)), x.shape[-3])
 
 
+def qk_norm(weights: Weights, role: str, x: Heads) -> Heads:
+    """Queries and keys have a gain each."""
+    return norm_each_head(scope(weights, f"{role}_norm"), x)
+
+
 def positioned(weights: Weights, role: str, x: Heads) -> Heads:
     """The queries or keys, ready to be scored. A QK-norm comes before the rotation."""
     return rotary(x)

@@ -92,8 +92,10 @@ def decay_progress(step: int, warmup: int, total: int) -> float:
     return min((step - warmup) / max(total - warmup, 1), 1.0)
 
 
-def scheduled_rate(step: int, warmup: int, total: int, peak: float, floor: float = 0.0) -> float:
-    """A straight line from 0 to `peak` at step `warmup`, then down to `floor` at step `total`."""
+def scheduled_rate(
+    step: int, warmup: int, total: int, peak: float, floor: float = 0.0, start: float = 0.0
+) -> float:
+    """A straight line from `start` to `peak` at step `warmup`, then down to `floor` at `total`."""
     if step < warmup:
-        return peak * step / warmup
+        return start + (peak - start) * step / warmup
     return floor + (peak - floor) * cosine_decay(decay_progress(step, warmup, total))

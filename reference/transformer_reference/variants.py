@@ -13,6 +13,7 @@ import numpy as np
 
 from transformer_reference.decoding import Beam, Predict
 from transformer_reference.layers import Map
+from transformer_reference.modern_variants import modern_replacements
 from transformer_reference.substitution import Function, Reference, Replacement
 from transformer_reference.training import BETA_1, BETA_2, EPSILON
 from transformer_reference.weights import Array, Ids, Weights, scope
@@ -22,12 +23,15 @@ from transformer_spec.variants import VARIANTS, Choice, Choices
 
 def reference_for(choices: Choices, beneath: Sequence[Replacement] = ()) -> Reference:
     """The reference under `choices`, which are applied on top of the replacements `beneath`."""
-    departures = [item for item in choices.items() if item[1] != VARIANTS[item[0]].default]
-    return Reference([*beneath, *(r for item in sorted(departures) for r in _replacements(*item))])
+    departures = {n: choices[n] for n in sorted(choices) if choices[n] != VARIANTS[n].default}
+    own = (r for item in departures.items() for r in _replacements(*item))
+    return Reference([*beneath, *own, *modern_replacements(departures)])
 
 
 def _replacements(name: str, value: Choice) -> list[Replacement]:
     match name, value:
+        case "gate_bias", _:
+            return [("project", _any_bias)]
         case "attention_bias", _:
             return [("project", _any_bias), ("general_scores", _query_bias)]
         case "feed_forward_bias", _:
@@ -83,7 +87,7 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
         case "rate_factor", factor:
             return [("learning_rate", lambda ref, paper, *args: factor * paper(*args))]
         case "adam_eps", _:
-            return [("adam_direction", _uncorrected_eps)]
+            return [("adam_direction", _uncorrected_eps), ("adamw_step", _uncorrected_eps_in_adamw)]
         case "length_penalty", _:
             return [("length_penalty", lambda ref, paper, length, alpha: length**alpha)]
         case "beam_step", rule:
@@ -106,21 +110,7 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
             return [("in_window", lambda ref, paper, p, *rest: paper(np.floor(p + shift), *rest))]
         case "centre_range", _:
             return [("predicted_centre", lambda ref, paper, w, q, length: paper(w, q, length - 1))]
-        case "rotary_pairs", _:
-            return [("pairing", lambda ref, paper, d_k: tuple(np.arange(d_k).reshape(2, -1)))]
-        case "rotary_base", base:
-            return [
-                ("head_frequencies", lambda ref, paper, d_k: ref.rotary_frequencies(d_k, base or 1))
-            ]
-        case "rms_gain", _:
-            return [("rms_norm", lambda ref, paper, w, x: paper({"gain": 1 + w["gain"]}, x))]
-        case "gate_activation", str(function):
-            return [("gate", lambda ref, paper, x: getattr(ref, function)(x))]
-        case "gate_bias", _:
-            return [("project", _any_bias)]
-        case "head_norm", _:
-            return [("positioned", _normed_heads)]
-    return []  # The rest change how a component is called or how it rounds, not its formulas.
+    return []  # The rest are in `modern_variants`, or change no formula.
 
 
 def _any_bias(ref: Reference, paper: Function, weights: Weights, role: str, x: Array) -> Any:
@@ -130,10 +120,6 @@ def _any_bias(ref: Reference, paper: Function, weights: Weights, role: str, x: A
 
 def _top_left(ref: Reference, paper: Function, queries: int, keys: int) -> Any:
     return paper(keys, keys)[:queries]
-
-
-def _normed_heads(ref: Reference, paper: Function, weights: Weights, role: str, x: Array) -> Any:
-    return paper(weights, role, ref.norm_each_head(scope(weights, f"{role}_norm"), x))
 
 
 def _query_bias(
@@ -211,6 +197,11 @@ def _kl_divergence(ref: Reference, paper: Function, q: Array, log_p: Array) -> A
 
 def _uncorrected_eps(ref: Reference, paper: Function, m: Array, v: Array, step: int) -> Any:
     return m / (np.sqrt(v) + EPSILON) * (math.sqrt(1 - BETA_2**step) / (1 - BETA_1**step))
+
+
+def _uncorrected_eps_in_adamw(ref: Reference, paper: Function, *args: Any) -> Any:
+    *first, step, rate, betas, eps, weight_decay = args
+    return paper(*first, step, rate, betas, eps / math.sqrt(1 - betas[1] ** step), weight_decay)
 
 
 def _top_k_ends(

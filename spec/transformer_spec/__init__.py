@@ -5,7 +5,7 @@ from transformer_spec.config import END, PAD, PRESETS, START, TABLE_3, UNKNOWN, 
 from transformer_spec.errors import InputError
 from transformer_spec.parameters import parameter_count, parameter_shapes
 
-SPEC_VERSION = "1.2"
+SPEC_VERSION = "1.3"
 
 __all__ = [
     "END",

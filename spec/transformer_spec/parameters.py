@@ -1,12 +1,15 @@
 """The name and shape of every parameter. Matrices multiply from the right: `x @ w`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from transformer_spec.config import Config
 from transformer_spec.variants import Choice
 
 Shape = tuple[int, ...]
+
+_BRANCHES = {"self_attention": "rotary_attention", "feed_forward": "gated_feed_forward"}
 
 
 @dataclass(frozen=True)
@@ -18,13 +21,29 @@ class Parameter:
     variant: tuple[str, str] | None = None
 
 
-def parameters(component: str, config: Config, cell_kind: Choice = "lstm") -> dict[str, Parameter]:
-    """Every parameter that `component` may have, under any variant."""
+def parameters(
+    component: str, config: Config, cell_kind: Choice = "lstm", own: Mapping[str, Shape] = {}
+) -> dict[str, Parameter]:
+    """Every parameter that `component` may have, under any variant.
+
+    Sizes that `config` lacks, such as the number of experts, are read from a module's `own` shapes.
+    """
     d, keys, values = config.d_model, config.heads * config.d_k, config.heads * config.d_v
     table = (config.vocab_size, d)
 
-    def part(name: str, of: str) -> dict[str, Parameter]:
-        return {f"{name}.{leaf}": p for leaf, p in parameters(of, config, cell_kind).items()}
+    def size(name: str, axis: int, usual: int) -> int:
+        return own[name][axis] if own.get(name) else usual
+
+    def part(name: str, of: str, sized: Config = config) -> dict[str, Parameter]:
+        inside = {n.removeprefix(f"{name}."): s for n, s in own.items() if n.startswith(f"{name}.")}
+        return {f"{name}.{leaf}": p for leaf, p in parameters(of, sized, cell_kind, inside).items()}
+
+    def either(name: str, usual: Shape, other: Shape) -> dict[str, Parameter]:
+        return {name: Parameter(other if own.get(name) == other else usual)}
+
+    def expert(name: str) -> dict[str, Parameter]:
+        sized = replace(config, d_ff=size(f"{name}.w_g", -1, config.d_ff))
+        return part(name, "gated_feed_forward", sized)
 
     def sublayer(name: str, of: str) -> dict[str, Parameter]:
         bare = {key: p for key, p in part(name, of).items() if ".norm." not in key}
@@ -126,18 +145,52 @@ def parameters(component: str, config: Config, cell_kind: Choice = "lstm") -> di
             found = projections(g=(d, config.d_ff), u=(d, config.d_ff), d=(config.d_ff, d))
             biases = {name: parameter for name, parameter in found.items() if name[0] == "b"}
             return found | extra(biases, "gate_bias", "present")
+        case "rotary_attention":
+            shared = (config.kv_heads or config.heads) * config.d_k
+            found = projections(q=(d, keys), k=(d, shared), v=(d, shared), o=(keys, d))
+            gains = either("q_norm.gain", (config.d_k,), (keys,))
+            gains |= either("k_norm.gain", (config.d_k,), (shared,))
+            found |= extra(gains, "head_norm", "present")
+            found |= extra(either("w_gate", (d, keys), (d, config.heads)), "output_gate", "present")
+            return found | extra(
+                {"sinks": Parameter((config.heads,))}, "attention_sinks", "present"
+            )
         case "rotary_decoder":
-            shared = (d, (config.kv_heads or config.heads) * config.d_k)
-            attention = projections(q=(d, keys), k=shared, v=shared, o=(keys, d))
-            gains = {f"{role}_norm.gain": Parameter((config.d_k,)) for role in "qk"}
-            attention |= extra(gains, "head_norm", "present")
             found = tables() | part("decoder_norm", "rms_norm")
-            for layer in (f"decoder.{index}" for index in range(config.layers)):
-                found |= {f"{layer}.self_attention.{name}": p for name, p in attention.items()}
-                found |= part(f"{layer}.self_attention_norm", "rms_norm")
-                found |= part(f"{layer}.feed_forward", "gated_feed_forward")
-                found |= part(f"{layer}.feed_forward_norm", "rms_norm")
+            for index in range(config.layers):
+                for name, of in _BRANCHES.items():
+                    name = f"decoder.{index}.{name}"
+                    before = part(f"{name}_norm", "rms_norm")
+                    after = part(f"{name}_output_norm", "rms_norm")
+                    if after.keys() <= own.keys():
+                        before = extra(before, "block_norms", "sandwich")
+                    found |= part(name, of) | before | extra(after, "block_norms", "sandwich")
             return found
+        case "relative_bias":
+            return {"table": Parameter((size("table", 0, 32), config.heads))}
+        case "latent_attention":
+            latent, turned = size("w_dkv", -1, d - 1 or 1), size("w_kr", -1, 4)
+            narrow = size("w_dq", -1, d) if own else d + 1
+            content, values = size("w_uk", -1, keys), size("w_uv", -1, values)
+            shapes = {"w_uq": (narrow, content), "w_qr": (narrow, config.heads * turned)}
+            shapes |= {"w_dkv": (d, latent), "w_kr": (d, turned), "w_o": (values, d)}
+            shapes |= {"w_uk": (latent, content), "w_uv": (latent, values)}
+            found = {name: Parameter(shape) for name, shape in shapes.items()}
+            optional = None if "w_dq" in own else ("query_latent", "absent")
+            found["w_dq"] = Parameter((d, narrow), True, ("query_latent", "absent"))
+            found["q_norm.gain"] = Parameter((narrow,), True, optional)
+            return found | {"kv_norm.gain": Parameter((latent,))}
+        case "mixture_of_experts":
+            count = size("w_r", -1, 4)
+            found = {"w_r": Parameter((d, count))}
+            found |= extra({"b_r": Parameter((count,))}, "gate_bias", "present")
+            found |= extra({"choice_bias": Parameter((count,))}, "choice_bias", "present")
+            for index in range(count):
+                found |= expert(f"experts.{index}")
+            shared_expert = expert("shared")
+            matrices = {name: p for name, p in shared_expert.items() if p.default}
+            found |= shared_expert | extra(matrices, "shared_expert", "present")
+            return found | extra({"w_s": Parameter((d, 1))}, "shared_expert", "gated")
     return {}
 
 

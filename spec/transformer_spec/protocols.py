@@ -8,8 +8,8 @@ Masks: `mask` (queries by keys) and `key_mask` (batch, keys) are boolean, true t
 `float_mask` is added to the scores and never comes with another mask; `causal` asks for the
 causal mask on top of the others.
 
-The protocols from `MultiHeadAttention` to `Transformer`, and from `LstmCell` on except
-`Rotary`, are the `call` of a `Block`. The adapter gives a `Builder` for those.
+The protocols from `MultiHeadAttention` to `Transformer`, and from `LstmCell` to `Checkpoint`
+except `Rotary`, are the `call` of a `Block`. The adapter gives a `Builder` for those.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -48,6 +48,7 @@ class Attention(Protocol[A]):
         window: int | None = None,
         softcap: float | None = None,
         lengths: Sequence[int] | None = None,
+        sinks: A | None = None,
     ) -> A:
         """Arrays are (batch, heads, length, width), and masks (batch, 1, queries, keys).
 
@@ -131,7 +132,17 @@ class LearningRate(Protocol):
 
 
 class Adam(Protocol[A]):
-    def __call__(self, parameter: A, gradients: Sequence[A], rates: Sequence[float], /) -> A:
+    def __call__(
+        self,
+        parameter: A,
+        gradients: Sequence[A],
+        rates: Sequence[float],
+        /,
+        *,
+        betas: tuple[float, float] = (0.9, 0.98),
+        eps: float = 1e-9,
+        weight_decay: float = 0.0,
+    ) -> A:
         """The parameter after a fresh optimiser has applied each gradient at its rate."""
 
 
@@ -198,6 +209,18 @@ class Rotary(Protocol[A]):
         """(batch, heads, length, d_k) to the same. The first position is `offset`."""
 
 
+class RelativeBias(Protocol[A_co]):
+    def __call__(self, queries: int, keys: int, /) -> A_co:
+        """The (heads, queries, keys) bias. The queries are the last of the positions."""
+
+
+class CausalSelfAttention(Protocol[A]):
+    """`rotary_attention` and `latent_attention`, with their rotation and their causal mask."""
+
+    def __call__(self, x: A, /) -> A:
+        """(batch, length, d_model) to the same."""
+
+
 class RotaryDecoder(Protocol[A]):
     def __call__(self, tokens: A, /, *, cached: bool = False, chunked: bool = False) -> A:
         """Ids to logits. `chunked` asks for them through the cache, three tokens at a time."""
@@ -221,6 +244,42 @@ class Checkpoint(Protocol[A]):
         A model of one stack takes one array, and is a decoder if it takes `causal`. `key_mask`
         goes with the first array. `other_backend` asks for its second implementation of attention.
         """
+
+
+class BalancingLoss(Protocol[A]):
+    def __call__(self, logits: A, k: int, /) -> A:
+        """A router's (tokens, experts) logits to a scalar, where each token has `k` experts."""
+
+
+class Sampler(Protocol[A]):
+    def __call__(
+        self,
+        logits: A,
+        /,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        history: A | None = None,
+        repetition_penalty: float = 1.0,
+        draws: int = 0,
+    ) -> A:
+        """(batch, vocab_size) logits to the probabilities that it draws the next token with.
+
+        `history` holds each row's earlier ids. Code that only gives tokens takes `draws`, and
+        returns so many independent ones for each row, as (batch, draws) ids.
+        """
+
+
+class GradientClipping(Protocol[A]):
+    def __call__(self, gradients: Sequence[A], limit: float, /) -> Sequence[A]:
+        """The gradients of several parameters, after clipping. They may be changed in place."""
+
+
+class RateSchedule(Protocol):
+    def __call__(self, step: int, warmup: int, total: int, peak: float, /) -> float:
+        """The rate after `step` of `total` updates, of which the first `warmup` are the warm-up."""
 
 
 _TRANSFORMER: dict[str, type] = {
@@ -255,8 +314,20 @@ _MODERN: dict[str, type] = {
     "rotary": Rotary,
     "rms_norm": PositionWise,
     "gated_feed_forward": PositionWise,
+    "rotary_attention": CausalSelfAttention,
     "rotary_decoder": RotaryDecoder,
 }
-FAMILIES = (_TRANSFORMER, _RECURRENT, _MODERN, {"checkpoint": Checkpoint})
+_OPTIONAL: dict[str, type] = {
+    "relative_bias": RelativeBias,
+    "latent_attention": CausalSelfAttention,
+    "mixture_of_experts": PositionWise,
+    "balancing_loss": BalancingLoss,
+    "sampler": Sampler,
+    "gradient_clipping": GradientClipping,
+    "rate_schedule": RateSchedule,
+    "checkpoint": Checkpoint,
+}
+FAMILIES = (_TRANSFORMER, _RECURRENT, _MODERN, *({n: p} for n, p in _OPTIONAL.items()))
+"""Components that go together. A report names the missing ones of each family that it has."""
 PROTOCOLS: dict[str, type] = {name: p for family in FAMILIES for name, p in family.items()}
 """Every component, in the order of a report."""

@@ -1,50 +1,20 @@
 """The legitimate departures from the paper, each with a name."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from transformer_spec.errors import InputError
+from transformer_spec.modern_variants import MODERN_VARIANTS
+from transformer_spec.variant import Choice, Choices, Variant, choice
 
-Choice = str | float
-Choices = Mapping[str, Choice]
-
-
-@dataclass(frozen=True)
-class Variant:
-    """`default` is the spec's choice. A variant without `values` takes any number from 0 up."""
-
-    name: str
-    summary: str
-    default: Choice
-    values: Mapping[str, str] = field(default_factory=dict)
-
-    def parse(self, value: object) -> Choice:
-        text = str(value)
-        if text in self.values:
-            return text
-        if self.values:
-            raise InputError(f"{self.name} is one of {', '.join(self.values)}, not {text!r}")
-        try:
-            number = float(text)
-        except ValueError:
-            number = math.nan
-        if not 0 <= number < math.inf:
-            raise InputError(f"{self.name} is a number, 0 or more, not {text!r}")
-        return number
-
-
-def _choice(name: str, summary: str, values: Mapping[str, str]) -> Variant:
-    return Variant(name, summary, next(iter(values)), values)
-
+__all__ = ["VARIANTS", "Choice", "Choices", "Variant", "parse_choices"]
 
 _ALL = (
-    _choice(
+    choice(
         "attention_bias",
         "Biases on the projections of attention, or of a recurrent decoder.",
         {"absent": "none, as in the paper's formulas", "present": "on any of them"},
     ),
-    _choice(
+    choice(
         "causal_alignment",
         "Where the causal triangle sits when there are fewer queries than keys.",
         {
@@ -52,17 +22,17 @@ _ALL = (
             "top_left": "the first query sees the first key alone",
         },
     ),
-    _choice(
+    choice(
         "causality",
         "What makes self-attention causal.",
         {"by_mask": "the caller's mask", "built_in": "the component itself, always"},
     ),
-    _choice(
+    choice(
         "output_projection",
         "Where W^O is.",
         {"own": "in the attention module", "elsewhere": "in its caller; a single head needs none"},
     ),
-    _choice(
+    choice(
         "wrapping",
         "What an attention or feed-forward module includes of the residual connection and norm.",
         {
@@ -72,12 +42,12 @@ _ALL = (
             "residual_only": "the residual connection",
         },
     ),
-    _choice(
+    choice(
         "inner_dropout",
         "Dropout inside a sub-layer, such as on attention weights or hidden units.",
         {"absent": "only each sub-layer's output is dropped", "present": "more is dropped"},
     ),
-    _choice(
+    choice(
         "norm_placement",
         "Where a sub-layer's norm goes.",
         {
@@ -87,20 +57,20 @@ _ALL = (
             "pre_feed_forward": "post around attention, pre around the feed-forward network",
         },
     ),
-    _choice(
+    choice(
         "final_norm",
         "A further norm after a stack.",
         {"absent": "none", "present": "encoder_norm, decoder_norm or both"},
     ),
-    _choice(
+    choice(
         "embedding_norm",
         "A further norm before a stack.",
         {"absent": "none", "present": "encoder_input_norm, decoder_input_norm or both"},
     ),
     Variant("norm_eps", "The number added to the variance, inside the root.", 1e-6),
-    _choice("norm_bias", "The norm's bias.", {"present": "gain and bias", "absent": "gain alone"}),
-    _choice("norm_gain", "The norm's gain.", {"present": "learned", "absent": "fixed at 1"}),
-    _choice(
+    choice("norm_bias", "The norm's bias.", {"present": "gain and bias", "absent": "gain alone"}),
+    choice("norm_gain", "The norm's gain.", {"present": "learned", "absent": "fixed at 1"}),
+    choice(
         "activation",
         "The feed-forward nonlinearity.",
         {
@@ -108,14 +78,16 @@ _ALL = (
             "gelu": "x (1 + erf(x / √2)) / 2",
             "gelu_tanh": "x (1 + tanh(√(2/π) (x + 0.044715 x³))) / 2",
             "silu": "x / (1 + exp(−x))",
+            "quick_gelu": "x / (1 + exp(−1.702 x))",
+            "squared_relu": "max(0, x)²",
         },
     ),
-    _choice(
+    choice(
         "feed_forward_bias",
         "The feed-forward biases.",
         {"present": "b_1 and b_2", "absent": "either or both left out"},
     ),
-    _choice(
+    choice(
         "embedding_gain",
         "Where the factor √d_model is applied.",
         {
@@ -126,18 +98,18 @@ _ALL = (
             "absent": "nowhere; in a recurrent model, or beside learned positions",
         },
     ),
-    _choice(
+    choice(
         "embedding_tying",
         "Whether one matrix embeds both languages and projects to logits.",
         {"tied": "one matrix", "untied": "source_embedding.table or output.table is separate"},
     ),
-    _choice("output_bias", "A bias on the logits.", {"absent": "none", "present": "output.bias"}),
-    _choice(
+    choice("output_bias", "A bias on the logits.", {"absent": "none", "present": "output.bias"}),
+    choice(
         "output_form",
         "What a model returns.",
         {"logits": "the logits", "log_probabilities": "their log-softmax"},
     ),
-    _choice(
+    choice(
         "positions",
         "The table of positions.",
         {
@@ -147,12 +119,12 @@ _ALL = (
             "learned": "a parameter, as in row E of Table 3",
         },
     ),
-    _choice(
+    choice(
         "position_offset",
         "The position of the first token in a sinusoidal table.",
         {"0": "counted from 0", "1": "counted from 1", "2": "counted from 2"},
     ),
-    _choice(
+    choice(
         "stacks",
         "Which stacks the model has.",
         {
@@ -161,33 +133,33 @@ _ALL = (
             "decoder_only": "ids to logits, through causal layers without cross-attention",
         },
     ),
-    _choice(
+    choice(
         "smoothing_spread",
         "The ids that share the smoothing mass.",
         {"V": "all", "V-1": "all but the right one", "V-2": "all but the right one and PAD"},
     ),
-    _choice(
+    choice(
         "loss_form",
         "The loss at one token.",
         {"cross_entropy": "−Σ q log p", "kl": "Σ q (log q − log p)"},
     ),
-    _choice(
+    choice(
         "loss_reduction",
         "How the real tokens' losses combine.",
         {"mean": "their mean", "sum": "their sum"},
     ),
     Variant("rate_factor", "A constant factor on equation 3.", 1.0),
-    _choice(
+    choice(
         "adam_eps",
         "What Adam's ε is added to.",
         {"corrected": "the root of the bias-corrected v", "uncorrected": "the root of v itself"},
     ),
-    _choice(
+    choice(
         "length_penalty",
         "What divides a hypothesis's log-probability.",
         {"gnmt": "((5 + L) / 6)^α", "power": "L^α"},
     ),
-    _choice(
+    choice(
         "beam_step",
         "Which candidates finish, and which live on.",
         {
@@ -196,33 +168,33 @@ _ALL = (
             "shrinking": "the top k are kept, and each END takes a place for good",
         },
     ),
-    _choice("cell", "The recurrent cell.", {"lstm": "four gates and a cell", "gru": "three gates"}),
-    _choice(
+    choice("cell", "The recurrent cell.", {"lstm": "four gates and a cell", "gru": "three gates"}),
+    choice(
         "cell_bias",
         "A recurrent cell's biases.",
         {"single": "b_x", "both": "b_x and b_h, as in cuDNN and PyTorch", "absent": "none"},
     ),
-    _choice(
+    choice(
         "gru_reset",
         "What a GRU's reset gate multiplies.",
         {"state": "h, as published", "product": "h W_h + b_h, as in cuDNN and PyTorch"},
     ),
-    _choice(
+    choice(
         "gru_update",
         "What a GRU's update gate does when it is open.",
         {"keeps": "it keeps the old state", "replaces": "it takes the new one, as Bahdanau writes"},
     ),
-    _choice(
+    choice(
         "directions",
         "How a bidirectional encoder combines its two outputs.",
         {"joined": "side by side", "summed": "their sum"},
     ),
-    _choice(
+    choice(
         "score_scale",
         "A factor on Luong's dot and general scores.",
         {"none": "1", "root_d": "1 / √d, as in the Transformer"},
     ),
-    _choice(
+    choice(
         "window_centre",
         "Where local-p's window is centred. The Gaussian is centred on p itself.",
         {
@@ -231,52 +203,18 @@ _ALL = (
             "nearest": "on p rounded",
         },
     ),
-    _choice(
+    choice(
         "centre_range",
         "What multiplies the sigmoid that predicts local-p's centre.",
         {"S": "the sentence's length", "S-1": "its last position, as in Luong's code"},
     ),
-    _choice(
+    choice(
         "attentional_state",
         "Where tanh(W_c [c; h]) is computed.",
         {"outside": "by the decoder", "inside": "by the attention module, which returns it"},
     ),
-    _choice(
-        "rotary_pairs",
-        "Which features are rotated together.",
-        {
-            "neighbours": "2i and 2i + 1, as published",
-            "halves": "i and i + d_k / 2, as in GPT-NeoX",
-        },
-    ),
-    Variant("rotary_base", "The base of the rotary frequencies.", 10_000.0),
-    _choice(
-        "rms_gain",
-        "What an RMS norm multiplies by.",
-        {"direct": "its gain", "one_plus": "1 + its gain, as in Gemma"},
-    ),
-    _choice(
-        "gate_activation",
-        "The nonlinearity of a gated feed-forward network.",
-        {
-            "silu": "SwiGLU",
-            "gelu": "GEGLU",
-            "gelu_tanh": "GEGLU through tanh",
-            "relu": "ReGLU",
-            "sigmoid": "the first GLU",
-        },
-    ),
-    _choice(
-        "gate_bias",
-        "Biases in a gated feed-forward network.",
-        {"absent": "none", "present": "any of b_g, b_u, b_d"},
-    ),
-    _choice(
-        "head_norm",
-        "An RMS norm on each head's queries and keys.",
-        {"absent": "none", "present": "q_norm and k_norm, as in Qwen3"},
-    ),
-    _choice(
+    *MODERN_VARIANTS,
+    choice(
         "matmul_precision",
         "The precision of float32 matrix products. TF32 is recognised on CUDA, or when expected.",
         {"full": "float32", "tf32": "operands cut to 10 bits of mantissa"},

@@ -11,10 +11,14 @@ from transformer_conformance.checks import (
     checkpoint,
     dropout,
     embeddings,
+    experts,
     layers,
     model,
     modern,
+    optimising,
+    positions,
     recurrent,
+    sampling,
     softmax,
     training,
 )
@@ -22,7 +26,7 @@ from transformer_spec.protocols import PROTOCOLS
 
 _CHAPTERS: tuple[ModuleType, ...] = (
     *(softmax, attention, layers, embeddings, model, dropout, training, beam, bleu),
-    *(cells, alignment, recurrent, modern, checkpoint),
+    *(cells, alignment, recurrent, modern, positions, experts, sampling, optimising, checkpoint),
 )
 _BY_NAME = {component.name: component for chapter in _CHAPTERS for component in chapter.COMPONENTS}
 

@@ -1,6 +1,6 @@
 """The requirements that every component of arrays shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from transformer_conformance.harness.draw import DISTINCT, Regime
 from transformer_conformance.harness.trial import Trial
 from transformer_conformance.records.cases import take
 from transformer_conformance.records.exceptions import Uninformative, Violation, WrongParameters
+from transformer_spec.variants import Choices
 
 ANY: Regime = {}
 STRIDED: Regime = {**DISTINCT, "strided": [True]}
@@ -139,6 +140,11 @@ def _as_declared(trial: Trial) -> None:
             raise Violation(
                 f"has {name}={trial.choices[name]}, not {trial.expected[name]} as declared"
             )
+
+
+def declared(*variants: str) -> Callable[[Trial], Choices]:
+    """For variants that are not searched for, and so are taken at the user's word."""
+    return lambda trial: {name: trial.expected[name] for name in variants if name in trial.expected}
 
 
 def formula(requirement: str, *regimes: Regime, effort: float = 1) -> Check:

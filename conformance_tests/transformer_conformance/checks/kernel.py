@@ -15,7 +15,7 @@ from transformer_conformance.records.cases import Case
 from transformer_conformance.records.exceptions import Uninformative
 from transformer_reference.substitution import Reference
 
-FEATURES = ("grouped", "scale", "slopes", "window", "softcap", "lengths")
+FEATURES = ("grouped", "scale", "slopes", "window", "softcap", "sinks", "lengths")
 
 
 def with_features(trial: Trial, case: Case) -> Case:
@@ -29,7 +29,7 @@ def with_features(trial: Trial, case: Case) -> Case:
         seen = effective_mask(trial.oracle.reference, case, trial.choices)
         future = ~trial.oracle.reference.causal_mask(queries, keys)
         is_causal = not ((seen if seen.dtype == bool else seen > -np.inf) & future).any()
-        if not is_causal or (queries != keys and "causal" not in keywords):
+        if not is_causal or (queries not in (1, keys) and "causal" not in keywords):
             raise Uninformative("it cannot be made causal")
     if "grouped" in wanted:
         batch, heads, *rest = case["query"].shape
@@ -40,6 +40,9 @@ def with_features(trial: Trial, case: Case) -> Case:
     if "slopes" in wanted:
         keywords["slopes"] = trial.rng.uniform(0.1, 1, arguments["query"].shape[1])
         axes["slopes"] = ("heads",)
+    if "sinks" in wanted:
+        keywords["sinks"] = 1 + trial.normal(arguments["query"].shape[1])
+        axes["sinks"] = ("heads",)
     if "lengths" in wanted:
         cuts = np.sort(
             trial.rng.permutation(np.arange(1, keys))[: draw.pick("sequences", [2, 3]) - 1]
@@ -77,6 +80,7 @@ _CAUSAL: Regime = {
     "length": [5, 7],
 }
 _CHUNK: Regime = {**_CAUSAL, "use": ["cross"], "queries": [2, 3], "keys": [6, 7]}
+_DECODING: Regime = {**_CHUNK, "queries": [1]}
 _LONG: Regime = {**_CAUSAL, "batch": [1], "heads": [2], "length": [65, 129], "d_k": [8, 16]}
 _PACKED: Regime = {"batch": [1], "use": ["self"], "length": [5, 7], "padding": ["none"]}
 
@@ -89,7 +93,7 @@ def _check(requirement: str, feature: str, *regimes: Regime) -> Check:
         every,
         dtypes="every",
         after_formula=True,
-        telling=every[:2],
+        telling=[regime for regime in every if regime.get("length") != _LONG["length"]],
         features=feature.split(),
         effort=0.5,
     )
@@ -99,12 +103,13 @@ CHECKS = [
     _check("KER-1", "grouped", UNMASKED, _CAUSAL, {**MASKED, "heads": [1]}),
     _check("KER-2", "scale", UNMASKED, MASKED),
     _check("KER-3", "slopes", _CAUSAL, _CHUNK, _LONG),
-    _check("KER-4", "window", _CAUSAL, _CHUNK, _LONG),
+    _check("KER-4", "window", _CAUSAL, _CHUNK, _DECODING, _LONG),
     _check("KER-5", "softcap", UNMASKED, _CAUSAL, MASKED),
     _check("KER-6", "lengths", {**_PACKED, "pattern": ["full"]}, {**_CAUSAL, **_PACKED}, _LONG),
+    _check("KER-8", "sinks", UNMASKED, _CAUSAL, _DECODING, MASKED),
     replace(
         _check("KER-7", " ".join(FEATURES[:-1]), _CAUSAL, _CHUNK),
         test=_together,
-        after=("KER-1", "KER-2", "KER-3", "KER-4", "KER-5", "GEN-4"),
+        after=("KER-1", "KER-2", "KER-3", "KER-4", "KER-5", "KER-8", "GEN-4"),
     ),
 ]

@@ -1,21 +1,28 @@
-"""Rotary positions, the RMS norm, the gated feed-forward network and the decoder made of them."""
+"""The RMS norm, the gated feed-forward network, today's attention and the decoder made of them."""
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from transformer_conformance.checks import dropout, general, masking, model, needs
 from transformer_conformance.checks.general import STRIDED, WIDE
+from transformer_conformance.checks.positions import ROTARY_VARIANTS, TURNED
 from transformer_conformance.checks.wrapping import NORM_PROBES, TINY
-from transformer_conformance.harness.candidate import CHUNKED, Candidate
+from transformer_conformance.harness.candidate import CHUNKED, SAMPLE, Candidate
 from transformer_conformance.harness.component import Check, Component, Search
 from transformer_conformance.harness.draw import DISTINCT, Regime
-from transformer_conformance.harness.strategies import SHORT_LIMIT, draw_states
+from transformer_conformance.harness.strategies import (
+    SHORT_LIMIT,
+    STATES,
+    draw_scale,
+    draw_states,
+    draw_weights,
+)
 from transformer_conformance.harness.trial import Trial
 from transformer_conformance.records.cases import Case
+from transformer_reference.substitution import Reference
 from transformer_spec import Config
-
-_HEADS = ("batch", "heads", "length", "d_k")
-_TURNED: Regime = {**DISTINCT, "d_k": [8], "length": [12], "offset": [0]}
+from transformer_spec.variants import Choice, Choices
 
 CHUNKS = Check(
     "LLM-2",
@@ -27,64 +34,94 @@ CHUNKS = Check(
 )
 
 
-def _draw_rotary(trial: Trial) -> Case:
-    draw = trial.draw
-    shape = [draw.size(axis, 4) for axis in _HEADS[:3]] + [draw.size("d_k", 8, 2, 2)]
-    offset = (
-        {"offset": draw.pick("offset", [0, 1, 7, 300])} if trial.candidate.takes("offset") else {}
-    )
-    return Case({"x": trial.normal(*shape)}, {"x": _HEADS}, _HEADS, offset)
-
-
 def _fit(candidate: Candidate, config: Config) -> Config:
     shapes = candidate.weight_map(config).shapes
-    own = {"d_ff": next((s[-1] for name, s in shapes.items() if name.endswith("w_g")), config.d_ff)}
-    if layers := sum(name.endswith("w_o") for name in shapes):
-        own["layers"] = layers
-        own["d_k"] = own["d_v"] = shapes["decoder.0.self_attention.w_o"][0] // config.heads
-        own["kv_heads"] = max(1, shapes["decoder.0.self_attention.w_k"][1] // own["d_k"])
+
+    def shape_of(leaf: str) -> tuple[int, ...]:
+        return next((shape for name, shape in shapes.items() if name.endswith(leaf)), ())
+
+    own = {"d_ff": shape_of("w_g")[-1]} if shape_of("w_g") else {}
+    if shape_of("w_o") and shape_of("w_k"):
+        own["layers"] = sum(name.endswith("w_o") for name in shapes)
+        own["d_k"] = own["d_v"] = shape_of("w_o")[0] // config.heads
+        own["kv_heads"] = max(1, shape_of("w_k")[1] // own["d_k"])
     changes: dict[str, object] = {n: size for n, size in own.items() if n not in candidate.fields}
     return replace(config, **changes)  # type: ignore[arg-type]
 
 
-def _draw_decoder(trial: Trial) -> Case:
+def _norms(candidate: Candidate) -> Choices:
+    """Where a module has norms, and how wide those of its queries are."""
+    config = replace(SAMPLE, heads=2 * SAMPLE.heads, d_model=2 * SAMPLE.d_model)
+    shapes = candidate.weight_map(config).shapes
+    found: dict[str, Choice] = {}
+    for name, shape in shapes.items():
+        if name.endswith("q_norm.gain") and not candidate.unmatched:
+            if shape != (_fit(candidate, config).d_k,):
+                found["head_norm"] = "across"
+        elif name.endswith("_output_norm.gain") and name.replace("_output", "") not in shapes:
+            found["block_norms"] = "after"
+    return found
+
+
+def _draw_heads(trial: Trial, **sizes: int) -> Config:
     draw, fields = trial.draw, trial.candidate.fields
-    batch, d_k, kv_heads = draw.size("batch", 3), draw.pick("d_k", [4, 8]), draw.size("heads", 3)
+    # Any usual share of 16 features is an even number of them.
+    d_k = draw.pick("d_k", [4, 8] if trial.choices.get("rotary_fraction", 1) == 1 else [16])
+    kv_heads = draw.size("heads", 3)
     heads = kv_heads * (draw.pick("group", [1, 2, 3]) if "kv_heads" in fields else 1)
     config = Config(
-        layers=draw.pick("layers", [1, 2]),
         d_model=draw.size("d_model", 14, 8) if "d_k" in fields else heads * d_k,
-        d_ff=draw.size("d_ff", 9, 2),
         heads=heads,
         kv_heads=kv_heads,
         d_k=d_k,
         d_v=d_k,
         dropout=draw.directed("dropout", 0.0),
-        vocab_size=draw.size("vocab_size", 18, 15),
         max_length=SHORT_LIMIT,
     )
-    return model.draw_sentences(trial, batch, trial.candidate.fitted(config))
+    return trial.candidate.fitted(replace(config, **sizes))  # type: ignore[arg-type]
 
 
-_GROUPED: Regime = {**_TURNED, "heads": [2], "group": [2], "layers": [1], "padding": ["none"]}
+def _draw_attention(trial: Trial) -> Case:
+    config, scale = _draw_heads(trial), draw_scale(trial)
+    x = trial.normal(trial.draw.size("batch", 3), trial.draw.size("length", 5), config.d_model)
+    return Case({"x": scale * x}, {"x": STATES}, STATES, {}, config, draw_weights(trial, config))
+
+
+def _draw_decoder(trial: Trial) -> Case:
+    draw = trial.draw
+    batch, layers = draw.size("batch", 3), draw.pick("layers", [1, 2])
+    sizes = {"d_ff": draw.size("d_ff", 9, 2), "vocab_size": draw.size("vocab_size", 18, 15)}
+    return model.draw_sentences(trial, batch, _draw_heads(trial, layers=layers, **sizes))
+
+
+def _latent_attention(ref: Reference, case: Case, choices: Choices) -> Any:
+    mask = ref.causal_mask(case.size("length"), case.size("length"))
+    return ref.latent_attention(case.weights, case["x"], mask, heads=case.config.heads)
+
+
+_GROUPED: Regime = {**TURNED, "heads": [2], "group": [2], "layers": [1], "padding": ["none"]}
 _DEEP: Regime = {**DISTINCT, "heads": [2], "layers": [2]}
+_PROBES = [_GROUPED, {**_GROUPED, "scale": ["tiny"]}, {**_GROUPED, "length": [30]}]
+_OF_ATTENTION = ("rotary_pairs", "rms_gain", "rotary_base", "norm_eps")
+_OF_BLOCKS = ("gate_activation", "block_layout", "embedding_scale")
+_MULTIPLIERS = ("residual_multiplier", "logit_multiplier", "logit_cap")
 _OF_EACH_POSITION = (general.PARAMETERS, *general.CALLS, general.EQUIVARIANT, general.LEARNS)
+_INSIDE_ATTENTION = ("softmax", "causal_mask", "attention", "rotary", "rms_norm")
+
+
+def _attention_checks(requirement: str) -> list[Check]:
+    return [
+        general.PARAMETERS,
+        *general.CALLS,
+        general.formula(requirement, *_PROBES[:2], effort=0.5),
+        general.gradients(_DEEP, effort=0.25),
+        general.LEARNS,
+        general.paths(effort=0.25),
+        general.DECLARED,
+    ]
+
 
 COMPONENTS = [
-    Component(
-        name="rotary",
-        draw=_draw_rotary,
-        formula=lambda ref, case, choices: ref.rotary(case["x"], **case.keywords),
-        searches=[Search(["rotary_pairs", "rotary_base"], [_TURNED, {**_TURNED, "length": [40]}])],
-        checks=[
-            *general.CALLS,
-            general.formula(
-                "ROT-1", _TURNED, {**_TURNED, "offset": [7]}, {"length": [257, 1025]}, STRIDED
-            ),
-            general.gradients(DISTINCT),
-            general.DECLARED,
-        ],
-    ),
     Component(
         name="rms_norm",
         draw=partial(draw_states, least_width=2),
@@ -116,23 +153,44 @@ COMPONENTS = [
         ],
     ),
     Component(
+        name="rotary_attention",
+        draw=_draw_attention,
+        formula=lambda ref, case, choices: ref.rotary_attention(
+            case.weights, case["x"], case.config
+        ),
+        fields=("d_model", "heads"),
+        parts=_INSIDE_ATTENTION,
+        fit=_fit,
+        structure=_norms,
+        evident=general.declared(*ROTARY_VARIANTS),
+        searches=[Search(["head_norm_order", *_OF_ATTENTION], _PROBES)],
+        checks=_attention_checks("ROA-1"),
+    ),
+    Component(
+        name="latent_attention",
+        draw=_draw_attention,
+        formula=_latent_attention,
+        fields=("d_model", "heads"),
+        parts=_INSIDE_ATTENTION,
+        fit=_fit,
+        evident=general.declared(*ROTARY_VARIANTS),
+        searches=[Search(["score_multiplier", *_OF_ATTENTION], _PROBES)],
+        checks=_attention_checks("MLA-1"),
+    ),
+    Component(
         name="rotary_decoder",
         draw=_draw_decoder,
         formula=lambda ref, case, choices: ref.rotary_decoder(
             case.weights, case["decoder_input"], case.config
         ),
         fields=("vocab_size", "d_model", "heads"),
-        parts=("softmax", "causal_mask", "attention", "rotary", "rms_norm", "gated_feed_forward"),
+        parts=(*_INSIDE_ATTENTION, "gated_feed_forward", "rotary_attention"),
         fit=_fit,
         sight=model.sight,
-        structure=lambda candidate: {"stacks": "decoder_only"},
+        structure=lambda candidate: {"stacks": "decoder_only", **_norms(candidate)},
         implied=("stacks",),
-        searches=[
-            Search(
-                ["rotary_pairs", "gate_activation", "rms_gain", "rotary_base", "norm_eps"],
-                [_GROUPED, {**_GROUPED, "scale": ["tiny"]}, {**_GROUPED, "length": [30]}],
-            )
-        ],
+        evident=general.declared(*ROTARY_VARIANTS, "embedding_multiplier"),
+        searches=[Search(["head_norm_order", *_OF_BLOCKS, *_OF_ATTENTION, *_MULTIPLIERS], _PROBES)],
         checks=[
             general.PARAMETERS,
             *general.CALLS,

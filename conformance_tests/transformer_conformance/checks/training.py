@@ -5,19 +5,30 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.checks import general
+from transformer_conformance.checks import general, needs
 from transformer_conformance.harness.component import Check, Component, Search
 from transformer_conformance.harness.draw import DISTINCT, Regime
 from transformer_conformance.harness.masks import draw_padding
 from transformer_conformance.harness.trial import Trial
 from transformer_conformance.records.cases import Case
 from transformer_reference.substitution import Reference
+from transformer_reference.training import BETA_1, BETA_2, EPSILON
 from transformer_spec import PAD, Block
 from transformer_spec.variants import Choices
 
 LOSS_VARIANTS = ("smoothing_spread", "loss_form", "loss_reduction")
 
 _NAMES = ("encoder.weight", "decoder.weight")
+_PAPER_SETTINGS: Mapping[str, Any] = {
+    "betas": (BETA_1, BETA_2),
+    "eps": EPSILON,
+    "weight_decay": 0.0,
+}
+_SETTINGS: Mapping[str, list[Any]] = {
+    "betas": [(0.8, 0.95), (0.9, 0.999), (0.5, 0.9)],
+    "eps": [1e-8, 1e-4],
+    "weight_decay": [0.5, 0.1],
+}
 
 
 def _draw_loss(trial: Trial) -> Case:
@@ -62,7 +73,14 @@ def _draw_adam(trial: Trial) -> Case:
         "gradients": scale * trial.normal(steps, size),
         "rates": trial.rng.uniform(0.001, 0.01, steps).tolist(),
     }
-    return Case(arguments, {"parameter": ("size",), "gradients": ("steps", "size")}, ("size",))
+    settings = _PAPER_SETTINGS
+    if trial.draw.directed("settings", "paper") == "own":
+        arguments["parameter"] = trial.normal(size)
+        arguments["rates"] = trial.rng.uniform(0.05, 0.2, steps).tolist()
+        settings = {name: trial.draw.pick(name, options) for name, options in _SETTINGS.items()}
+    keywords = {name: value for name, value in settings.items() if trial.candidate.takes(name)}
+    axes = {"parameter": ("size",), "gradients": ("steps", "size")}
+    return Case(arguments, axes, ("size",), keywords)
 
 
 def _adam_arguments(case: Case) -> tuple[Any, list[Any], list[float]]:
@@ -89,7 +107,12 @@ def _average(function: Any, case: Case) -> Any:
 
 
 def _call_adam(block: Block[Any], case: Case, arity: int, keywords: Mapping[str, Any]) -> Any:
-    return block.call(*_adam_arguments(case))
+    return block.call(*_adam_arguments(case), **keywords)
+
+
+def _adam(ref: Reference, case: Case, choices: Choices) -> Any:
+    own = {name: x for name, x in case.keywords.items() if x != _PAPER_SETTINGS[name]}
+    return ref.adamw(*_adam_arguments(case), **own) if own else ref.adam(*_adam_arguments(case))
 
 
 def _loss(ref: Reference, case: Case, choices: Choices) -> Any:
@@ -99,6 +122,7 @@ def _loss(ref: Reference, case: Case, choices: Choices) -> Any:
 _PADDED: Regime = {**DISTINCT, "pads": ["right"]}
 _CONFIDENT: Regime = {**DISTINCT, "spread": [100]}
 """Most probabilities round to zero."""
+_DECAYING: Regime = {**DISTINCT, "settings": ["own"], "gradients": [1.0], "weight_decay": [0.5]}
 _REAL_SIZE: Regime = {"batch": [1], "length": [2], "vocab_size": [37_000]}
 
 COMPONENTS = [
@@ -130,13 +154,25 @@ COMPONENTS = [
     Component(
         name="adam",
         draw=_draw_adam,
-        formula=lambda ref, case, choices: ref.adam(*_adam_arguments(case)),
+        formula=_adam,
         invoke=_call_adam,
         dtypes=("float32", "float64"),
-        searches=[Search(["adam_eps"], [{**DISTINCT, "gradients": [1e-9]}])],
+        searches=[
+            Search(["adam_eps"], [{**DISTINCT, "gradients": [1e-9]}]),
+            Search(["weight_decay"], [_DECAYING], [needs.takes("weight_decay")]),
+        ],
         checks=[
             general.SHAPE,
             general.formula("ADAM-1", DISTINCT, {"gradients": [1e-9]}, {"steps": [40]}),
+            Check(
+                "ADAM-2",
+                general.matches_reference,
+                [_DECAYING, {"settings": ["own"]}],
+                dtypes="every",
+                after_formula=True,
+                telling=[_DECAYING, {**_DECAYING, "gradients": [1e-4], "eps": [1e-4]}],
+                features=list(_SETTINGS),
+            ),
             general.DECLARED,
         ],
     ),

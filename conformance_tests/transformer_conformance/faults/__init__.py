@@ -1,33 +1,33 @@
 """The catalogue of faults, one module for each family."""
 
+from types import ModuleType
+
 from transformer_conformance.faults import (
     attention,
+    blocks,
     embeddings,
+    experts,
     general,
     layers,
     masks,
     modern,
+    optimising,
+    positions,
     recurrent,
+    sampling,
     scripts,
     search,
     training,
 )
+from transformer_conformance.faults.fault import Fault
 
-_FAMILIES = (
-    scripts,
-    modern,
-    general,
-    layers,
-    attention,
-    masks,
-    embeddings,
-    training,
-    search,
-    recurrent,
+_FAMILIES: tuple[ModuleType, ...] = (
+    *(scripts, modern, positions, blocks, experts, sampling, optimising),
+    *(general, layers, attention, masks, embeddings, training, search, recurrent),
 )
 """Where the signs of two faults fit one finding, the earlier fault is the narrower."""
 
-FAULTS = {fault.id: fault for family in _FAMILIES for fault in family.FAULTS}
+FAULTS: dict[str, Fault] = {fault.id: fault for family in _FAMILIES for fault in family.FAULTS}
 
 MAY_BE_MEANT = frozenset(
     {

@@ -81,6 +81,43 @@ FAULTS = (
         ),
     ),
     Fault(
+        "window-lost-in-decoding",
+        "attention",
+        "a single query ignores the sliding window, and reads the whole cache",
+        "keep only the last `window` keys and values for a single query too",
+        each("sliding_window", lambda ref, paper, n, *rest: paper(n, *rest) | (n == 1)),
+    ),
+    Fault(
+        "sinks-dropped",
+        "attention",
+        "the sinks take no weight: they are left out, or the weights are normalised again",
+        "add exp(sink) to the softmax's denominator on every code path",
+        each("softmax_with_sinks", lambda ref, paper, scores, sinks: ref.softmax(scores)),
+    ),
+    Fault(
+        "sinks-misused",
+        "attention",
+        "a sink goes to the wrong head, or is added to the denominator without exp",
+        "treat each head's sink as one more score of that head",
+        each(
+            "softmax_with_sinks",
+            lambda ref, paper, scores, sinks: paper(scores, sinks[::-1]),
+            lambda ref, paper, scores, sinks: paper(scores, sinks[:1]),
+            lambda ref, paper, scores, sinks: paper(scores, np.log(sinks)),
+        ),
+    ),
+    Fault(
+        "cap-misshapen",
+        "attention",
+        "the cap divides before the tanh or multiplies after it, and not both",
+        "use cap · tanh(x / cap)",
+        each(
+            "soft_cap",
+            lambda ref, paper, x, cap: paper(x * (cap or 1), cap),
+            lambda ref, paper, x, cap: paper(x, cap) / (cap or 1),
+        ),
+    ),
+    Fault(
         "cap-after-mask",
         "attention",
         "the cap is applied after the mask, which turns −∞ into −softcap",
@@ -111,7 +148,7 @@ FAULTS = (
     ),
     Fault(
         "rotary-one-sided",
-        "rotary_decoder",
+        "rotary_attention",
         "the queries or the keys are not rotated, or neither is",
         "rotate both, and keep the results",
         each(

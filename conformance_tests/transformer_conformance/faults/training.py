@@ -202,6 +202,11 @@ FAULTS = (
         "adam",
         "the moments are not corrected for their start from zero (§5.3)",
         "divide m by 1 − β₁^t and v by 1 − β₂^t",
-        each("adam_direction", lambda ref, paper, m, v, step: paper(m, v, math.inf)),
+        [
+            (
+                ("adam_direction", lambda ref, paper, m, v, step: paper(m, v, math.inf)),
+                ("unbiased", lambda ref, paper, moment, beta, step: moment),
+            )
+        ],
     ),
 )

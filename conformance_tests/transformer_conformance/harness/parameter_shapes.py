@@ -50,7 +50,7 @@ def shape_fault(
 ) -> str | None:
     """The first way in which the parameters are not the spec's, under any variant."""
     unused = _UNUSED.get(str(choices.get("stacks")), ())
-    found = parameters(component, config, choices.get("cell", "lstm"))
+    found = parameters(component, config, choices.get("cell", "lstm"), shapes)
     expected = {name: p for name, p in found.items() if not any(part in name for part in unused)}
     for name, shape in shapes.items():
         if name not in expected:

@@ -83,13 +83,20 @@ class Arithmetic:
             norm = paper(gradients).value
             return self.round(norm + self.jitter(np.full(norm.shape, 1e-6 / 2)))
 
+        def scheduled_rate(ref: Reference, paper: Function, step: int, *args: Any) -> Noisy:
+            # Code counts steps from 0 or from 1. The budget comes to about two steps' change.
+            rate = paper(step, *args)
+            change = max(abs(paper(step + shift, *args) - rate) for shift in (-2, 2))
+            return self.round(rate + self.jitter(np.array([change / 8])))
+
         def standardise_backward(ref: Reference, paper: Function, upstream: Any, x: Any) -> Any:
             # Automatic differentiation of the forward formula passes through upstream / σ².
             sigma = ref.deviation(x - ref.mean(x))
             _ = upstream / (sigma * sigma)
             return paper(upstream, x)
 
-        own = (softmax, angles, erf, adam_direction, unbiased, global_norm, standardise_backward)
+        own: list[Function] = [softmax, angles, erf, adam_direction, standardise_backward]
+        own += [unbiased, global_norm, scheduled_rate]
         return [("rotary_angles", angles), *((function.__name__, function) for function in own)]
 
 
@@ -105,6 +112,11 @@ class Noisy(Wrapper):
 
     def holding(self, value: Array) -> "Noisy":
         return Noisy(value, self.arithmetic)
+
+    def counted(self, draws: int) -> "Noisy":
+        """Probabilities, as estimated from so many draws. The budget is about 7 deviations."""
+        spread = np.sqrt(np.abs(self.value * (1 - self.value)) / draws)
+        return self.holding(self.value + self.arithmetic.jitter(0.75 * spread))
 
     def reshape(self, *shape: int) -> "Noisy":
         return self.holding(self.value.reshape(len(self.value), *shape))
