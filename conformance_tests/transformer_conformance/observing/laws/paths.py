@@ -1,0 +1,106 @@
+"""A model's code paths compute one function, and its gradient reaches every matrix."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from transformer_conformance.observing.example import Example
+from transformer_conformance.observing.laws.outputs import Outputs
+from transformer_conformance.observing.ledger import Ledger
+from transformer_conformance.observing.parts.anatomy import Anatomy
+from transformer_conformance.observing.tracing.graph import Place, ancestors
+from transformer_conformance.observing.tracing.taps import Tap
+
+
+def is_repeatable(outputs: Outputs, example: Example, ledger: Ledger) -> bool:
+    """The other laws say nothing about a model that is not."""
+    first = outputs(example.call)
+    if first.isnan().any() or first.isposinf().any():
+        ledger.breaks("GEN-1", "the output is not finite", None)
+        return False
+    if gap := outputs.gap(outputs(example.call), first):
+        if not ledger.is_broken("DRP-1"):
+            ledger.breaks("GEN-5", f"two calls in evaluation mode differ, {gap}", None)
+        return False
+    ledger.holds("DRP-1")
+    return True
+
+
+def paths_agree(outputs: Outputs, example: Example, recorded: Tensor, ledger: Ledger) -> None:
+    """The parts were judged on the recorded path, which has no fused attention."""
+    if gap := outputs.gap(outputs(example.call), recorded):
+        message = f"its fast path differs from the one in plain operations, {gap}"
+        ledger.breaks("GEN-5", message, None, "paths-disagree")
+    else:
+        ledger.holds("GEN-5")
+
+
+def gradients_arrive(outputs: Outputs, example: Example, anatomy: Anatomy) -> None:
+    ledger, model, cut = anatomy.ledger, outputs.subject.model, anatomy.cut
+    output = outputs(example.call, gradients=True)
+    if not output.requires_grad:
+        ledger.not_run["GEN-8"] = "the output has no gradient"
+        return
+    feeding = ancestors([outputs.node], lambda node: node.live_operands)
+    taps = {
+        name: tap
+        for node, tap in cut.taps.items()
+        if node in feeding and (name := tap.weight.node.parameter)
+        if model.get_parameter(name).requires_grad and tap.input.rows > 1
+    }
+    scoring = {v.node for x in anatomy.attentions.values() for v in x.core.stretch.inputs}
+    try:
+        for name, gradient in _gradients(output, {n: model.get_parameter(n) for n in taps}):
+            tap = taps[name]
+            if tap.output.node in scoring and _has_dead_columns(gradient):
+                message = "the queries, the keys or the values get no gradient"
+                ledger.breaks("GEN-8", message, tap.step.place)
+            elif gradient is None or not gradient.any():
+                ledger.breaks(
+                    "GEN-8", "a matrix that the output depends on gets no gradient", tap.step.place
+                )
+            else:
+                ledger.holds("GEN-8")
+    except RuntimeError as error:
+        ledger.not_run["GEN-8"] = f"its backward pass raises: {str(error)[:80]}"
+
+
+def _gradients(
+    output: Tensor, parameters: dict[str, Tensor]
+) -> Iterator[tuple[str, Tensor | None]]:
+    """In two halves, so that they never take the memory of a second model."""
+    upstream, names = torch.randn_like(output), list(parameters)
+    for half in filter(None, (names[: len(names) // 2], names[len(names) // 2 :])):
+        wanted = [parameters[name] for name in half]
+        found = torch.autograd.grad(output, wanted, upstream, retain_graph=True, allow_unused=True)
+        yield from zip(half, found, strict=True)
+        del found
+
+
+def _has_dead_columns(gradient: Tensor | None) -> bool:
+    if gradient is None:
+        return True
+    matrix = gradient.flatten(1) != 0
+    return bool(max((~matrix.any(axis)).float().mean() for axis in (0, 1)) > 0.3)
+
+
+def judge_unused_product(tap: Tap, outputs: Outputs, example: Example, ledger: Ledger) -> None:
+    """The graph says that its result goes nowhere. Changing its weight shows whether that is so."""
+    place: Place = tap.step.place
+    parameter = outputs.subject.model.get_parameter(
+        next(iter(tap.weight.node.parameters)).parameter
+    )
+    before, stored = outputs(example.call), parameter.data
+    parameter.data = -2 * stored
+    try:
+        is_used = outputs.gap(outputs(example.call), before)
+    finally:
+        parameter.data = stored
+    if is_used:
+        ledger.cannot_judge("code that runs outside PyTorch's operations", place)
+    elif not ledger.unknown_parts:
+        message = "a product is computed, and its result is never used"
+        ledger.differs(
+            "GEN-7", message, place, "sublayer-unused", choice=("unused_parts", "present")
+        )

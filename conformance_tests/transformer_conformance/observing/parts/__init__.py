@@ -1,0 +1,1 @@
+"""Measuring each kind of part, and comparing it with the reference."""

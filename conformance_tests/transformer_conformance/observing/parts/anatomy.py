@@ -1,0 +1,118 @@
+"""Telling what each stretch of one call is, and judging each by itself."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from transformer_conformance.observing.ledger import Ledger
+from transformer_conformance.observing.parts.activations import (
+    Activation,
+    judge_activation,
+    judge_probabilities,
+    treats_positions_alone,
+)
+from transformer_conformance.observing.parts.attention import (
+    Attention,
+    explain_attention,
+    judge_sound_attention,
+    measure_attention,
+)
+from transformer_conformance.observing.parts.attention_form import AttentionForm, Padding
+from transformer_conformance.observing.parts.experts import Experts, judge_experts
+from transformer_conformance.observing.parts.norms import Norm, judge_norm
+from transformer_conformance.observing.parts.products import judge_product
+from transformer_conformance.observing.parts.other_cores import copies_its_values, is_shared_gate
+from transformer_conformance.observing.tracing.cutting import Cut
+from transformer_conformance.observing.tracing.graph import Node
+from transformer_conformance.observing.tracing.stretch import NotReplayable, Stretch
+
+
+class Anatomy:
+    """Each kind of part, by the node that it makes."""
+
+    def __init__(self, cut: Cut, padding: Padding, ledger: Ledger) -> None:
+        self.cut, self.padding, self.ledger = cut, padding, ledger
+        self.norms: dict[Node, Norm] = {}
+        self.attentions: dict[Node, Attention] = {}
+        self.activations: dict[Node, Activation] = {}
+        self.experts: dict[Node, Experts] = {}
+        self.gates: dict[Node, Node] = {}
+        """For each gate on a shared expert, the tap whose output it scales."""
+        self.output_forms: dict[Node, str] = {}
+        self._unconfirmed: dict[Node, AttentionForm | None] = {}
+
+    def judge_all(self) -> None:
+        for tap in self.cut.taps.values():
+            judge_product(tap, self.ledger)
+        for node, stretch in self.cut.norms.items():
+            with self._replaying(stretch):
+                if norm := judge_norm(stretch, self.ledger):
+                    self.norms[node] = norm
+        self._judge_cores(self._judge_core)
+
+    def judge_attentions(self) -> None:
+        """For a second call, in which only the masks are new."""
+
+        def judge(node: Node, stretch: Stretch) -> None:
+            if not stretch.is_routed and not treats_positions_alone(stretch):
+                self._judge_mixer(node, stretch)
+
+        self._judge_cores(judge)
+
+    def _judge_cores(self, judge: Callable[[Node, Stretch], None]) -> None:
+        for node, stretch in self.cut.cores.items():
+            with self._replaying(stretch):
+                if stretch.is_random:
+                    message = "random numbers are drawn in evaluation mode"
+                    self.ledger.breaks("DRP-1", message, stretch.place, "dropout-in-evaluation")
+                else:
+                    judge(node, stretch)
+        # A sound layer shows what a faulty one was meant to be, so those come last.
+        sound = list(self.attentions.values())
+        for node, measured in self._unconfirmed.items():
+            stretch = self.cut.cores[node]
+            with self._replaying(stretch):
+                if found := explain_attention(stretch, measured, sound, self.padding, self.ledger):
+                    self.attentions[node] = found
+                else:
+                    self.ledger.cannot_judge("a mixing of positions", stretch.place)
+        self.attentions = dict(sorted(self.attentions.items(), key=lambda item: item[0].order))
+
+    def _judge_core(self, node: Node, stretch: Stretch) -> None:
+        if stretch.is_routed:
+            if experts := judge_experts(stretch, self.cut, self.ledger):
+                self.experts[node] = experts
+                return
+        if not treats_positions_alone(stretch):
+            if stretch.is_routed:
+                self.ledger.cannot_judge("a choice that depends on the values", stretch.place)
+            else:
+                self._judge_mixer(node, stretch)
+        elif activation := judge_activation(stretch, self.ledger):
+            self.activations[node] = activation
+        elif stretch.output in self.cut.outputs and (
+            form := judge_probabilities(stretch, self.ledger)
+        ):
+            self.output_forms[node] = form
+        elif gated := is_shared_gate(stretch):
+            self.gates[node] = gated
+        elif copies_its_values(stretch) and stretch.output.rows > 1:
+            message = "each query sees only its own position"
+            self.ledger.breaks("MHA-1", message, stretch.place, "attends-across-batch")
+        else:
+            self.ledger.cannot_judge("a function of each position", stretch.place)
+
+    def _judge_mixer(self, node: Node, stretch: Stretch) -> None:
+        form, is_confirmed = measure_attention(stretch, self.padding)
+        if form and is_confirmed:
+            self.attentions[node] = judge_sound_attention(stretch, form, self.ledger)
+        else:
+            self._unconfirmed[node] = form
+
+    @contextmanager
+    def _replaying(self, stretch: Stretch) -> Iterator[None]:
+        try:
+            yield
+        except NotReplayable as error:
+            self.ledger.cannot_judge(
+                f"a stretch that takes no other values ({error})", stretch.place
+            )

@@ -1,0 +1,217 @@
+"""The model as a whole: its stacks, and what lies before, between and after them."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from transformer_conformance.observing.parts.anatomy import Anatomy
+from transformer_conformance.observing.parts.attention import Attention
+from transformer_conformance.observing.parts.embeddings import (
+    judge_constant,
+    judge_gain,
+    judge_tying,
+)
+from transformer_conformance.observing.parts.experts import judge_dispatch
+from transformer_conformance.observing.parts.layers import judge_likeness, judge_order
+from transformer_conformance.observing.parts.masks import (
+    Sight,
+    judge_dropped_masks,
+    judge_padding,
+    judge_sight,
+    judge_stack_masks,
+)
+from transformer_conformance.observing.parts.norms import Norm
+from transformer_conformance.observing.parts.siblings import judge_siblings
+from transformer_conformance.observing.parts.stacks import Stacks
+from transformer_conformance.observing.parts.sums import Sum, Sums
+from transformer_conformance.observing.parts.wiring import Sublayer, Wiring, judge_wiring
+from transformer_conformance.observing.tracing.graph import Node, Place, ancestors
+from transformer_conformance.observing.tracing.taps import counts_up
+
+Declared = Callable[[Place], str]
+"""Why the attention at a place is meant to be causal, if anything says so."""
+
+
+@dataclass
+class Stack:
+    sublayers: list[Sublayer] = field(default_factory=list)
+    sights: dict[Attention, Sight] = field(default_factory=dict)
+    norms: list[Norm] = field(default_factory=list)
+    positions: str = ""
+    hides_padding: bool = False
+
+    @property
+    def is_causal(self) -> bool:
+        return any(sight.kind == "causal" for sight in self.sights.values())
+
+
+class Architecture:
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.anatomy, self.cut, self.ledger = anatomy, anatomy.cut, anatomy.ledger
+        self.sums = Sums(self.cut)
+        self.parts = Stacks(anatomy, self.sums)
+        self.stacks: dict[int, Stack] = defaultdict(Stack)
+        self.ending: list[str] = []
+        """What was measured after the last stack."""
+
+    def judge_masks(self, declared: Declared) -> None:
+        anatomy, parts, ledger = self.anatomy, self.parts, self.ledger
+        readers: dict[int, list[Attention]] = defaultdict(list)
+        for attention in anatomy.attentions.values():
+            number = parts.stack_of(attention.source(attention.form.columns.key))
+            if parts.is_reversed(attention):
+                message = "the queries come from the encoder, and the keys from the decoder"
+                ledger.breaks("DEC-1", message, attention.place, "cross-roles")
+                continue
+            readers[number].append(attention)
+            if not parts.is_cross(attention):
+                self.stacks[number].sights[attention] = judge_sight(
+                    attention, anatomy.padding, ledger
+                )
+        for number, attentions in readers.items():
+            stack = self.stacks[number]
+            reasons = (declared(attention.place) for attention in stack.sights)
+            judge_stack_masks(stack.sights, next(filter(None, reasons), ""), ledger)
+            stack.hides_padding = judge_padding(attentions, anatomy.padding, ledger)
+            windows = [(sight.window, x.place) for x, sight in stack.sights.items() if sight.window]
+            judge_siblings("the window", windows, ledger, _window_fault)
+        judge_dropped_masks(self.cut.graph, anatomy.attentions.values(), ledger)
+
+    def judge_the_rest(self) -> None:
+        wiring = Wiring(self.cut, self.sums, self.parts.sublayers)
+        wiring.connect()
+        for sublayer in self.parts.sublayers:
+            stack = self.stacks[sublayer.stack].sublayers
+            follows_attention = bool(stack) and isinstance(stack[-1].part, Attention)
+            # Two products that stand beside no residual connection may be a head.
+            if sublayer.role != "feed-forward" or sublayer.has_residual or follows_attention:
+                stack.append(sublayer)
+        self._judge_sums()
+        for experts in self.anatomy.experts.values():
+            inner = (self.cut.cores.get(tap.input.node) for tap in experts.writers)
+            firsts = [self.parts.first_taps(core.output.node) if core else [] for core in inner]
+            judge_dispatch(experts, firsts, self.ledger)
+        for stack in self.stacks.values():
+            self._judge_stack(stack, wiring)
+        self._judge_entries(wiring)
+        self._judge_ending()
+
+    def _judge_stack(self, stack: Stack, wiring: Wiring) -> None:
+        sublayers = stack.sublayers
+        if len(sublayers) == 1 and not sublayers[0].has_residual:
+            return  # The model is this one part.
+        nodes = dict.fromkeys(node for x in sublayers for node in x.norms.values())
+        stack.norms = [self.anatomy.norms[node] for node in nodes if node in self.anatomy.norms]
+        judge_wiring(sublayers, self.ledger)
+        judge_order(sublayers, self.parts, wiring, self.ledger)
+        judge_likeness(sublayers, stack.norms, self.parts, self.ledger)
+        attends_ahead = stack.sights and all(
+            x.kind == "bidirectional" for x in stack.sights.values()
+        )
+        has_tokens = (
+            any(node.order == sublayers[0].stack for node in self.cut.lookups)
+            if sublayers
+            else False
+        )
+        if has_tokens and attends_ahead and any(x.role == "cross-attention" for x in sublayers):
+            message, place = "the decoder sees its later tokens", next(iter(stack.sights)).place
+            choice = "attention_mask", "other"
+            self.ledger.differs("MSK-4", message, place, "causality-missing", choice=choice)
+
+    def _judge_sums(self) -> None:
+        """Their constants, and any that move values between positions."""
+        anatomy, ledger = self.anatomy, self.ledger
+        before_attention, after_attention = ancestors(anatomy.attentions), set(anatomy.attentions)
+        for node in self.cut.graph.nodes:
+            if not after_attention.isdisjoint(node.live_operands):
+                after_attention.add(node)
+        inner = before_attention & after_attention
+        for tap in self.cut.taps.values():
+            if tap.mixes_positions and tap.output.node in inner:
+                ledger.cannot_judge("a convolution", tap.step.place)
+        for added in list(self.sums.measured.values()):
+            stretch, output = added.stretch, added.stretch.output
+            ledger.covers(stretch.parameters)
+            if stretch.is_random:
+                message = "random numbers are drawn in evaluation mode"
+                ledger.breaks("DRP-1", message, stretch.place, "dropout-in-evaluation")
+            elif added.is_rearranged and output.node in inner and not self._only_selects(added):
+                ledger.cannot_judge("a linear mixing of positions", stretch.place)
+            elif added.constant is not None:
+                has_tokens = not self.cut.lookups.keys().isdisjoint(self.parts.origins[output.node])
+                if kind := judge_constant(added, anatomy.padding, has_tokens, ledger):
+                    self.stacks[self.parts.stack_of(output.node)].positions = kind
+
+    def _only_selects(self, added: Sum) -> bool:
+        """Some columns of each row, or the rows for an expert, which are judged with the experts."""
+        stretch = added.stretch
+        if stretch.is_routed:
+            return bool(self.anatomy.experts)
+        (first, *others), output = stretch.inputs, stretch.output
+        return not others and first.rows == output.rows and first.width > output.width
+
+    def _judge_entries(self, wiring: Wiring) -> None:
+        for number, stack in list(self.stacks.items()):
+            node = next((node for node in self.cut.lookups if node.order == number), None)
+            if not node or not stack.sublayers:
+                continue
+            state = wiring.first_state_with(node)
+            lookups = {n: self.cut.lookups[n] for n in state if n in self.cut.lookups}
+            if not lookups:
+                continue
+            self.ledger.covers(p for x in lookups.values() for p in x.table.node.parameters)
+            counting = [
+                n for n, x in lookups.items() if counts_up(x.ids.value) and len(lookups) > 1
+            ]
+            if counting:
+                stack.positions = "learned positions"
+            tokens = max(lookups, key=lambda n: (n not in counting, lookups[n].table.shape[0]))
+            is_fixed = stack.positions == "sinusoids"
+            judge_gain(lookups[tokens], state[tokens], is_fixed, tokens.place, self.ledger)
+            knows_order = stack.positions or any(x.rotary or x.bias for x in stack.sights)
+            is_certain = all(x.is_sound for x in stack.sights) and not self.ledger.unknown_parts
+            if stack.sights and is_certain and not knows_order:
+                message, choice = "nothing tells it the positions", ("position_table", "absent")
+                self.ledger.differs(
+                    "POS-1", message, tokens.place, "positions-missing", choice=choice
+                )
+
+    def _judge_ending(self) -> None:
+        """The last product, and the factors on what any product reads."""
+        ledger, taps = self.ledger, list(self.cut.taps.values())
+        lookups = list(self.cut.lookups.values())
+        head = taps[-1] if taps and lookups else None
+        if head and (tying := judge_tying(head, lookups, ledger)):
+            self.ending.append(tying)
+        factor = 1.0
+        for view in (*(tap.input for tap in taps), *self.cut.outputs, *self.cut.read_by_cores):
+            terms = self.sums.terms(view)
+            if len(terms) != 1 or terms.keys() & self.cut.lookups.keys():
+                continue
+            ((part, own),) = terms.items()
+            if head and (view is head.input or part is head.output.node):
+                factor *= own
+            elif own != 1 and not self._is_entry(part):
+                message = f"what a product reads is multiplied by {own:g}"
+                choice = "weight_multiplier", abs(own)
+                ledger.differs("MOD-1", message, view.node.place, choice=choice)
+        if factor != 1:
+            ledger.chooses("logit_multiplier", factor)
+            self.ending.append(f"logits times {factor:.4g}")
+        for node, activation in self.anatomy.activations.items():
+            if activation.function == "cap" and self.cut.cores[node].output in self.cut.outputs:
+                ledger.chooses("logit_cap", activation.limit)
+                self.ending.append(f"logits capped at {activation.limit:g}")
+        for form in self.anatomy.output_forms.values():
+            self.ending.append(f"gives {form.replace('_', '-')}")
+            if form == "log_probabilities":
+                ledger.chooses("output_form", form)
+
+    def _is_entry(self, part: Node) -> bool:
+        """Vectors that enter a stack may be scaled as embeddings are."""
+        return ancestors([part]).isdisjoint(self.anatomy.attentions)
+
+
+def _window_fault(odd: object, usual: object) -> str:
+    is_off_by_one = isinstance(odd, int) and isinstance(usual, int) and abs(odd - usual) == 1
+    return "window-off-by-one" if is_off_by_one else ""

@@ -1,0 +1,168 @@
+"""How each sub-layer is joined to the residual stream, and where its norms are."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from transformer_conformance.observing.ledger import Ledger
+from transformer_conformance.observing.parts.comparing import tidy
+from transformer_conformance.observing.parts.sums import Sums, Terms
+from transformer_conformance.observing.tracing.cutting import Cut
+from transformer_conformance.observing.tracing.graph import Node, Place, View, ancestors
+
+
+@dataclass(eq=False)
+class Sublayer:
+    role: str
+    """self-attention, cross-attention, feed-forward or experts."""
+    reads: View
+    written: Node
+    """The part whose output it hands to the stream."""
+    place: Place
+    part: object
+    stack: int = 0
+
+    stream: Terms = field(default_factory=dict)
+    """The state of the stream that it reads. The fields from here on are found by `connect`."""
+    norms: dict[str, Node] = field(default_factory=dict)
+    """Those on its input, on its output and on the sum, by those three words."""
+    total: Terms = field(default_factory=dict)
+    """The sum that its output enters."""
+    multiplier: float = 1.0
+    has_residual: bool = False
+    is_parallel: bool = False
+
+    @property
+    def requirement(self) -> str:
+        return "DEC-1" if self.role == "cross-attention" else "ENC-1"
+
+    @property
+    def placement(self) -> str:
+        names = {"input": "pre-norm", "output": "output-norm", "sum": "post-norm"}
+        if self.norms.keys() >= {"input", "output"}:
+            return "sandwich norms"
+        return " and ".join(names[where] for where in self.norms) or "no norm"
+
+
+class Wiring:
+    def __init__(self, cut: Cut, sums: Sums, sublayers: Sequence[Sublayer]) -> None:
+        self._cut, self._sums, self.sublayers = cut, sums, sublayers
+        self._written = {sublayer.written for sublayer in sublayers}
+        entries = {
+            node: sums.terms(norm.inputs[0])
+            for node, norm in cut.norms.items()
+            if cut.is_in_stream(node)
+        }
+        self._entries: Mapping[Node, Terms] = entries
+        views = [*(tap.input for tap in cut.taps.values()), *cut.outputs, *cut.read_by_cores]
+        views += [cut.norms[node].inputs[0] for node in entries]
+        self._states = [sums.terms(view) for view in sorted(views, key=lambda v: v.node.order)]
+
+    def connect(self) -> None:
+        for sublayer in self.sublayers:
+            self._connect(sublayer)
+
+    def upstream(self, view: View) -> list[tuple[Terms, Node | None]]:
+        """What `view` is, and then what that is made from, for as long as it is one part alone.
+
+        Each state comes with the last norm that lies between it and `view`.
+        """
+        chain: list[tuple[Terms, Node | None]] = [(self._sums.terms(view), None)]
+        while len(chain[-1][0]) == 1:
+            (node,), norm = chain[-1]
+            if node in self._entries:
+                chain.append((self._entries[node], node))
+            elif node in self._cut.taps and node not in self._written:
+                chain.append((self._sums.terms(self._cut.taps[node].input), norm))
+            elif (
+                node not in self._written
+                and node in self._cut.cores
+                and len(self._cut.cores[node].inputs) == 1
+            ):
+                chain.append((self._sums.terms(self._cut.cores[node].inputs[0]), norm))
+            else:
+                break
+        return chain
+
+    def norm_of(self, state: Terms) -> Node | None:
+        """The norm of this state, if nothing else reads the state."""
+        norms = [node for node, entry in self._entries.items() if entry == state]
+        readers = [other for other in self._states if state.keys() <= other.keys()]
+        return norms[0] if len(norms) == 1 == len(readers) else None
+
+    def _connect(self, sublayer: Sublayer) -> None:
+        written = sublayer.written
+        total = self.first_state_with(written)
+        if len(total) == 1 and (norm := self.norm_of(total)):
+            beyond = self.first_state_with(norm)
+            if self._carries(beyond, norm, sublayer):
+                written, total, sublayer.norms["output"] = norm, beyond, norm
+        sublayer.total = total
+        chain = self.upstream(sublayer.reads)
+        sublayer.stream, norm = chain[-1]
+        for state, norm_on_the_way in chain:
+            if state and state.keys() <= total.keys() - {written}:
+                sublayer.has_residual, sublayer.stream, norm = True, state, norm_on_the_way
+                carried = median(total[node] / factor for node, factor in state.items())
+                sublayer.multiplier = tidy(total[written] / carried, 1e-6)
+                break
+        sublayer.norms = ({"input": norm} if norm else {}) | sublayer.norms
+        if norm := self.norm_of(total):
+            sublayer.norms["sum"] = norm
+
+    def first_state_with(self, node: Node) -> Terms:
+        return next((state for state in self._states if node in state), {})
+
+    def _carries(self, state: Terms, norm: Node, sublayer: Sublayer) -> bool:
+        """Whether `state` adds the norm's output to something from before the sub-layer."""
+        before = ancestors([sublayer.reads.node])
+        return not before.isdisjoint(state.keys() - {norm})
+
+
+def judge_wiring(stack: Sequence[Sublayer], ledger: Ledger) -> None:
+    """Of the sub-layers of one stack, in the order in which they ran."""
+    for previous, sublayer in zip(stack, stack[1:], strict=False):
+        sublayer.is_parallel = (
+            previous.stream == sublayer.stream and previous.total == sublayer.total
+        )
+    # The last sum of a pre-norm stack has a norm too, which is the final norm.
+    for sublayer in stack:
+        if sublayer.total == stack[-1].total and len(sublayer.norms) > 1:
+            if sublayer.norms.pop("sum", None):
+                ledger.chooses("final_norm", "present")
+    for index, sublayer in enumerate(stack):
+        fault, message = _fault(sublayer, stack[:index])
+        message = f"the {sublayer.role} {message}"
+        if fault and ledger.unknown_parts:
+            ledger.not_run[sublayer.requirement] = "the stream passes a part of no known kind"
+        elif fault == "norm-missing":
+            choice = "sublayer_norms", "absent"
+            ledger.differs(sublayer.requirement, message, sublayer.place, fault, choice=choice)
+        elif fault:
+            ledger.breaks(sublayer.requirement, message, sublayer.place, fault)
+        else:
+            ledger.holds(sublayer.requirement)
+        if sublayer.has_residual:
+            ledger.chooses("residual_multiplier", abs(sublayer.multiplier))
+        if sublayer.multiplier < 0:
+            message = f"the {sublayer.role} is subtracted from the stream"
+            ledger.differs(sublayer.requirement, message, sublayer.place)
+
+
+def _fault(sublayer: Sublayer, earlier: Sequence[Sublayer]) -> tuple[str, str]:
+    if not sublayer.has_residual:
+        if earlier and earlier[-1].stream and earlier[-1].stream.keys() <= sublayer.total.keys():
+            return "residual-stale", "is added to the stream as it was one sub-layer before"
+        return "residual-missing", "replaces the stream, and is not added to it"
+    if sublayer.norms:
+        return "", ""
+    # Its input may be a norm's output. Is that norm the one that follows an earlier sum?
+    state = sublayer.stream
+    for other in reversed(earlier):
+        if state.keys() != {other.norms.get("sum")} or "input" in other.norms:
+            break
+        state = other.stream
+    is_spare = any(x.norms.keys() >= {"input", "sum"} and x.norms["sum"] in state for x in earlier)
+    if len(state) == 1 and is_spare:
+        return "residual-after-norm", "is added to its normalised input, and not to the stream"
+    return "norm-missing", "has no norm on its input, its output or its sum"
