@@ -48,7 +48,9 @@ def small_settings(config):
     for name, value in own.items():
         if name.endswith("token_id") and isinstance(value, int | list):
             too_large = isinstance(value, list) or value > 3
-            settings[name] = {"pad_token_id": 0, "bos_token_id": 1}.get(name, 2) if too_large else value
+            settings[name] = (
+                {"pad_token_id": 0, "bos_token_id": 1}.get(name, 2) if too_large else value
+            )
     for name in config.sub_configs:
         if (inner := getattr(config, name, None)) is not None:
             settings[name] = {"model_type": inner.model_type, **small_settings(inner)}

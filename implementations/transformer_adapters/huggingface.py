@@ -13,11 +13,23 @@ from transformers.models.gpt2 import modeling_gpt2
 from transformers.models.llama import modeling_llama
 from transformers.models.marian import modeling_marian
 
-from transformer_adapters.checkpoint import in_chunks
 from transformer_spec import Adapter, Block
 
 Call = Callable[..., Tensor]
 Weights = dict[str, Any]
+
+
+def _in_chunks(model: Any, tokens: Tensor, size: int) -> Any:
+    """The logits, with `size` tokens at a time through the cache, or with 0 all at once."""
+    if not size:
+        return model(tokens, use_cache=False).logits
+    cache, logits = None, []
+    for chunk in tokens.split(size, 1):
+        output = model(chunk, past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        logits.append(output.logits)
+    return torch.cat(logits, 1)
+
 
 _BACKENDS = ("eager", "sdpa")
 
@@ -172,7 +184,7 @@ def _llama(backend: str) -> Adapter:
 
         def call(tokens: Tensor, cached: bool = False, chunked: bool = False) -> Any:
             rotary.inv_freq = frequencies.to(tokens.device)
-            return in_chunks(model, "input_ids", tokens, 1 if cached else 3 if chunked else 0, {})
+            return _in_chunks(model, tokens, 1 if cached else 3 if chunked else 0)
 
         def weights() -> Weights:
             found = {"embedding.table": model.model.embed_tokens.weight}

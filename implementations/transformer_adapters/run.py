@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from transformer_adapters.stepping import cached_logits
-from transformer_spec import PAD, Adapter, Block
+from transformer_spec import END, PAD, Adapter, Block
+from transformer_spec.adapter import WholeModel
 from transformer_torch.run_folder import RunFolder
 
 
@@ -26,4 +27,7 @@ def load(path: str) -> Adapter:
     adapter = Adapter("torch", dtypes=["float32"])
     block = Block(None, call, trained=(model.config, weights))
     adapter.components["checkpoint"] = lambda: block
+    ids = torch.arange(END + 1, END + 13)[None] % model.config.vocab_size
+    if model.config.architecture == "transformer":
+        adapter.models["transformer"] = WholeModel(model, (ids, ids[:, 2:]))
     return adapter

@@ -29,6 +29,17 @@ class Block(Generic[_Call]):
     """For a checkpoint: its size, and its weights as NumPy arrays under the spec's names."""
 
 
+@dataclass(frozen=True)
+class WholeModel:
+    """A PyTorch module and one call of it, which is all that the suite needs to observe it."""
+
+    module: Any
+    example: object
+    """A tuple of arguments, or a dict of keywords."""
+    is_published: bool = False
+    """Whether the model is the authority on its own constants."""
+
+
 class Adapter:
     """A set of components. Decorate a function that bears a component's name with `component`.
 
@@ -41,6 +52,8 @@ class Adapter:
     ) -> None:
         self.library, self.dtypes = library, tuple(dtypes)
         self.components: dict[str, Callable[..., Any]] = {}
+        self.models: dict[str, WholeModel] = {}
+        """Those that are observed, by the component that each is reported as."""
 
     def component(self, function: _Function) -> _Function:
         if function.__name__ in self.components:

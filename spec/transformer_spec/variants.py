@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from transformer_spec.errors import InputError
 from transformer_spec.modern_variants import MODERN_VARIANTS
 from transformer_spec.variant import Choice, Choices, Variant, choice
+from transformer_spec.whole_model_variants import WHOLE_MODEL_VARIANTS
 
 __all__ = ["VARIANTS", "Choice", "Choices", "Variant", "parse_choices"]
 
@@ -214,6 +215,7 @@ _ALL = (
         {"outside": "by the decoder", "inside": "by the attention module, which returns it"},
     ),
     *MODERN_VARIANTS,
+    *WHOLE_MODEL_VARIANTS,
     choice(
         "matmul_precision",
         "The precision of float32 matrix products. TF32 is recognised on CUDA, or when expected.",

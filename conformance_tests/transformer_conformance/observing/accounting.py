@@ -36,12 +36,16 @@ def account_for_parameters(model: nn.Module, anatomy: Anatomy, ledger: Ledger) -
             message = f"its parameter {name.rpartition('.')[2]} is never used"
             ledger.differs("GEN-7", message, judged[owner], choice=("unused_parts", "present"))
         elif owner in ran:
-            ledger.unjudged.append(Unjudged(name=name, kind="parameter", reason="the example does not use it"))
+            ledger.unjudged.append(
+                Unjudged(name=name, kind="parameter", reason="the example does not use it")
+            )
         else:
             unrun[_outermost_unrun(owner, ran)].append(name)
     for module in unrun:
         if any(_numberless(module).startswith(prefix) for prefix in of_experts):
-            ledger.unjudged.append(Unjudged(name=module, kind="module", reason="no token chose this expert"))
+            ledger.unjudged.append(
+                Unjudged(name=module, kind="module", reason="no token chose this expert")
+            )
         elif _is_skipped(module, ran):
             message = "this module is never called, although its twins in other layers are"
             choice, place = ("unused_parts", "present"), Place(module, "", 0)
@@ -51,11 +55,15 @@ def account_for_parameters(model: nn.Module, anatomy: Anatomy, ledger: Ledger) -
                 "it did not run; give an example that reaches it, or --expect unused_parts=present"
             )
             blocks = not ledger.is_declared("unused_parts", "present") and not ledger.is_published
-            ledger.unjudged.append(Unjudged(name=module, kind="module", reason=reason, blocks=blocks))
+            ledger.unjudged.append(
+                Unjudged(name=module, kind="module", reason=reason, blocks=blocks)
+            )
     listed = {name for item in ledger.unjudged for name in item.name.split(", ")}
     lawful = [name for name in names if name in read and name not in ledger.compared | listed]
     for name in dict.fromkeys(_numberless(name).replace("#", "*") for name in lawful):
-        ledger.unjudged.append(Unjudged(name=name, kind="parameter", reason="only the laws reach it"))
+        ledger.unjudged.append(
+            Unjudged(name=name, kind="parameter", reason="only the laws reach it")
+        )
 
 
 def account_for_arguments(
@@ -71,10 +79,14 @@ def account_for_arguments(
             message = f"the argument {name} marks some positions, and has no effect"
             ledger.differs("MSK-2", message, None, "mask-ignored")
         else:
-            ledger.unjudged.append(Unjudged(name=name, kind="argument", reason="it has no effect on this call"))
+            ledger.unjudged.append(
+                Unjudged(name=name, kind="argument", reason="it has no effect on this call")
+            )
     for name, declared in inspect.signature(model.forward).parameters.items():
         if name not in given.names and declared.default is not declared.empty:
-            ledger.unjudged.append(Unjudged(name=name, kind="argument", reason="the example does not pass it"))
+            ledger.unjudged.append(
+                Unjudged(name=name, kind="argument", reason="the example does not pass it")
+            )
 
 
 def methods_never_run(model: nn.Module, ran: set[object]) -> Iterator[Unjudged]:
@@ -86,7 +98,9 @@ def methods_never_run(model: nn.Module, ran: set[object]) -> Iterator[Unjudged]:
                 code = getattr(inspect.unwrap(value), "__code__", None) if callable(value) else None
                 if code and code not in ran and not name.startswith("_"):
                     yield Unjudged(
-                        name=f"{cls.__name__}.{name}", kind="function", reason="the example never runs it"
+                        name=f"{cls.__name__}.{name}",
+                        kind="function",
+                        reason="the example never runs it",
                     )
 
 

@@ -1,13 +1,16 @@
 """`observe`: from a live model and one call to a component's report."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from transformer_conformance.harness.target_code import quiet
+from transformer_conformance.libraries import load_library
 from transformer_conformance.observing.calls import Call
 from transformer_conformance.observing.ledger import Departure, Ledger
 from transformer_conformance.observing.observation import Observation, materialise_lazy_parameters
@@ -16,6 +19,7 @@ from transformer_conformance.observing.tracing.graph import Place
 from transformer_conformance.observing.tracing.stretch import NotReplayable
 from transformer_conformance.records.exceptions import Raised, Unverifiable
 from transformer_conformance.records.settings import Settings
+from transformer_conformance.records.target_component import TargetModel
 from transformer_conformance.reporting.cause import Cause
 from transformer_conformance.reporting.results import (
     CheckResult,
@@ -30,26 +34,50 @@ from transformer_spec.variants import VARIANTS, Choice
 _SHOWN_PLACES = 3
 
 
-def observe(
-    model: nn.Module,
-    example: object,
-    settings: Settings,
-    *,
-    component: str = "transformer",
-    target: str = "",
-    name: str = "",
-    is_published: bool = False,
-) -> tuple[ComponentReport, list[Unjudged]]:
-    """`example` is a tuple of arguments, a dict of keywords or a `Call`.
-
-    `component`, `target` and `name` label the report. The model comes back as it was.
-    """
+def observe(entry: TargetModel, settings: Settings) -> tuple[ComponentReport, list[Unjudged]]:
+    """The model comes back as it was. Another dtype or device is judged on a copy."""
+    model, example = entry.model.module, entry.model.example
     call = Call.of(model, example)
     if not any(x.ndim for x in call.tensors.values()):
         raise InputError("the example holds no tensor for the model to read")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise InputError("the model is on the meta device, so it has no weights to compute with")
-    report = ComponentReport(component=component, target=target or type(model).__name__, name=name)
+    dtypes: Sequence[str | None] = settings.dtypes or [None]
+    results = [
+        _observe(entry, *_converted(model, call, dtype, settings.device), settings)
+        for dtype in dict.fromkeys(dtypes)
+    ]
+    checks = tuple(check for report, _ in results for check in report.checks)
+    return replace(results[0][0], checks=checks), results[0][1]
+
+
+def _dtype_of(model: nn.Module) -> str:
+    dtypes = (x.dtype for x in model.parameters() if x.is_floating_point())
+    return str(next(dtypes, "float32")).removeprefix("torch.")
+
+
+def _converted(
+    model: nn.Module, call: Call, dtype: str | None, device: str | None
+) -> tuple[nn.Module, Call]:
+    is_there = not device or all(str(x.device).startswith(device) for x in model.parameters())
+    if is_there and dtype in (None, _dtype_of(model)):
+        return model, call
+    load_library("torch", device)  # It says why a device cannot be used.
+    wanted = getattr(torch, dtype) if dtype else None
+    tensors = {
+        name: x.to(device=device, dtype=wanted if x.is_floating_point() else None)
+        for name, x in call.tensors.items()
+    }
+    return copy.deepcopy(model).to(device=device, dtype=wanted), call.changed(tensors)
+
+
+def _observe(
+    entry: TargetModel, model: nn.Module, call: Call, settings: Settings
+) -> tuple[ComponentReport, list[Unjudged]]:
+    component, is_published = entry.component, entry.model.is_published
+    report = ComponentReport(
+        component=component, target=entry.target, name=entry.name, conventions=entry.conventions
+    )
     ledger, subject = Ledger(settings.expected(component), is_published), Subject(model)
     try:
         materialise_lazy_parameters(model, call)
@@ -63,8 +91,7 @@ def observe(
     except (Unverifiable, NotReplayable) as error:
         return _unverified(report, f"it could not be cut into parts: {error}"), []
 
-    dtypes = (x.dtype for x in model.parameters() if x.is_floating_point())
-    dtype = str(next(dtypes, "float32")).removeprefix("torch.")
+    dtype = _dtype_of(model)
     _judge_declared_variants(ledger)
     checks = [
         x for x in _results(ledger, dtype) if x.requirement in (settings.checks or [x.requirement])

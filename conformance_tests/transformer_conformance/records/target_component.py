@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from transformer_spec import Block
+from transformer_spec.adapter import WholeModel
 from transformer_spec.variants import Choices
 
 
@@ -39,3 +40,17 @@ class TargetComponent:
     """What binding left open. It can still fail, but it cannot conform."""
     adopt: Callable[[Any, int], tuple[Block[Any], Mapping[str, str]]] | None = None
     """For a model: takes a live instance and its heads, and also gives where its norms are."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetModel:
+    """A whole model of a target, ready to be observed."""
+
+    model: WholeModel
+    target: str
+    """Its name in a report."""
+    component: str = "transformer"
+    name: str = ""
+    """Its class, unless an adapter gave it."""
+    conventions: Mapping[str, str] = field(default_factory=dict)
+    """What binding inferred."""

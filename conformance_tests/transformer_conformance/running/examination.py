@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol
 
 from transformer_conformance.checks import COMPONENTS
 from transformer_conformance.diagnosis.blame import Blame
@@ -14,7 +15,7 @@ from transformer_conformance.discovery.execution import Event, recording
 from transformer_conformance.faults import MAY_BE_MEANT
 from transformer_conformance.harness.candidate import Candidate
 from transformer_conformance.harness.case_search import Counterexample, Exploration, explore
-from transformer_conformance.harness.component import Check
+from transformer_conformance.harness.component import Check, Component
 from transformer_conformance.harness.draw import Draw
 from transformer_conformance.harness.target_code import quiet, step
 from transformer_conformance.harness.trial import Forgiving, Trial
@@ -26,7 +27,13 @@ from transformer_conformance.records.settings import PROFILES, Settings
 from transformer_conformance.records.target_component import TargetComponent
 from transformer_conformance.reporting.cause import Cause
 from transformer_conformance.reporting.failing_case import grid_of, inputs_of
-from transformer_conformance.reporting.results import CheckResult, ComponentReport, Finding, test_id
+from transformer_conformance.reporting.results import (
+    CheckResult,
+    ComponentReport,
+    Finding,
+    Unjudged,
+    test_id,
+)
 from transformer_conformance.running.replay import replay
 from transformer_conformance.running.targets import Target
 from transformer_spec.requirements import requirements
@@ -42,16 +49,27 @@ class Outcome:
 
     report: ComponentReport
     diagnosis: Diagnosis | None
+    unjudged: tuple[Unjudged, ...] = ()
 
 
-Finish = Callable[[Sequence["Examination"], Sequence["Examination"]], None]
-"""Gives an outcome to each examination of the first list. While it waits for another process to
-finish one, it may do those of the second."""
+class Task(Protocol):
+    """The judging of one component, which a run may hand to any of its workers."""
+
+    component: Component
+    label: str
+    outcome: Outcome | None
+
+    def examine(self) -> Outcome: ...
 
 
-def finish_here(needed: Sequence["Examination"], spare: Sequence["Examination"]) -> None:
-    for examination in needed:
-        examination.examine()
+Finish = Callable[[Sequence[Task], Sequence[Task]], None]
+"""Gives an outcome to each task of the first list. While it waits for another process to finish
+one, it may do those of the second."""
+
+
+def finish_here(needed: Sequence[Task], spare: Sequence[Task]) -> None:
+    for task in needed:
+        task.examine()
 
 
 class Examination:

@@ -1,75 +1,112 @@
 """The same checks as pytest tests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pytest
 
 from transformer_conformance.records.settings import Settings
-from transformer_conformance.reporting.results import covers, is_stale, test_id
+from transformer_conformance.reporting.results import CheckResult, covers, is_stale, test_id
 from transformer_conformance.reporting.text import describe
 from transformer_conformance.running.examination import Examination
 from transformer_conformance.running.runner import Run
+from transformer_conformance.running.targets import load_target
 from transformer_spec import InputError
 
 
-def conformance_tests(target: object = None, **settings: Any) -> Callable[..., None]:
+@dataclass(frozen=True)
+class _Job:
+    identity: str
+    result: Callable[[], CheckResult]
+    objection: Callable[[], str] = str
+    """Why its component cannot pass, even if this check does."""
+
+
+def conformance_tests(
+    target: object = None, *, example: object = None, **settings: Any
+) -> Callable[..., None]:
     """A parametrised test, one for each check and dtype. Assign it to a name that starts `test`."""
-    run = Run(target, Settings(**settings))
+    run = Run(load_target(target, example), Settings(**settings))
     if run.why_empty:
         raise InputError(f"{run.target.name}: {run.why_empty}")
-    jobs = [
-        (test_id(e.name, e.component.name, check.requirement, dtype), e, (check, dtype))
-        for e in run.examinations
-        for check, dtype in e.jobs()
-    ]
-    parameters = [pytest.param(e, job, id=identity) for identity, e, job in jobs]
-    parameters += [pytest.param(None, key, id=f"known-{key}") for key in run.settings.known]
-
+    jobs = [*_observed_jobs(run), *_examined_jobs(run)]
+    tests = [(job.identity, partial(_require_a_pass, job, run.settings)) for job in jobs]
+    for key in run.settings.known:
+        tests.append((f"known-{key}", partial(_require_current, key, jobs, run.settings)))
     if any(item.blocks for item in run.unjudged(())):
-        parameters.append(pytest.param(None, None, id="unjudged"))
+        tests.append(("unjudged", partial(_require_all_reached, run)))
 
-    def require_all_reached() -> None:
-        for examination in run.examinations:
-            examination.formula_result()
-        unjudged = run.unjudged({event for e in run.examinations for event in e.executed})
-        if blocking := [f"unverified: {item}" for item in unjudged if item.blocks]:
-            pytest.fail("\n".join(blocking), pytrace=False)
+    @pytest.mark.parametrize("body", [pytest.param(body, id=name) for name, body in tests])
+    def test(body: Callable[[], None]) -> None:
+        body()
 
-    def require_current(key: str) -> None:
-        results = [(i, e.result(*job)) for i, e, job in jobs if covers(key, i)]
-        if is_stale(key, results, run.settings.is_partial):
-            pytest.fail(f"{key} is listed as a known failure, and is none", pytrace=False)
+    return test
 
-    def test(examination: Examination | None, job: Any) -> None:
-        if not examination:
-            if job:
-                require_current(job)
-            else:
-                require_all_reached()
-            return
-        result = examination.result(*job)
-        if result.finding:
-            text = "\n".join(describe([result.finding]))
-            identity = test_id(
-                examination.name, examination.component.name, result.requirement, result.dtype
+
+def _observed_jobs(run: Run) -> Iterator[_Job]:
+    """Only the observation shows which requirements apply, so it is made as tests are collected."""
+    for report in (model.report() for model in run.observed):
+        objection = _undeclared(report.unexpected, run.settings)
+        for check in report.checks:
+            yield _Job(report.test_id(check), partial(_same, check), partial(str, objection))
+            objection = ""
+
+
+def _same(check: CheckResult) -> CheckResult:
+    return check
+
+
+def _examined_jobs(run: Run) -> Iterator[_Job]:
+    for examination in run.examinations:
+        name, component = examination.name, examination.component.name
+        for check, dtype in examination.jobs():
+            yield _Job(
+                test_id(name, component, check.requirement, dtype),
+                partial(examination.result, check, dtype),
+                partial(_objection, examination) if check.is_formula else str,
             )
-            for key, reason in run.settings.known.items():
-                if covers(key, identity):
-                    pytest.xfail(reason)
-            if not result.finding.counts(run.settings.strict):
-                pytest.xfail(text)
-            pytest.fail(text, pytrace=False)
-        if result.status == "unverified":
-            pytest.fail(f"unverified: {result.reason}", pytrace=False)
-        if job[0].is_formula and (doubt := examination.entry.unmatched or examination.entry.doubt):
-            pytest.fail(f"unverified: {doubt}", pytrace=False)
-        if run.settings.strict and examination.unexpected and job[0].is_formula:
-            pytest.fail(f"undeclared variants: {', '.join(examination.unexpected)}", pytrace=False)
-        if result.status == "not run":
-            pytest.skip(result.reason)
 
-    parametrised: Callable[..., None] = pytest.mark.parametrize(("examination", "job"), parameters)(
-        test
-    )
-    return parametrised
+
+def _objection(examination: Examination) -> str:
+    if doubt := examination.entry.unmatched or examination.entry.doubt:
+        return f"unverified: {doubt}"
+    return _undeclared(examination.unexpected, examination.settings)
+
+
+def _undeclared(variants: tuple[str, ...], settings: Settings) -> str:
+    return f"undeclared variants: {', '.join(variants)}" if settings.strict and variants else ""
+
+
+def _require_a_pass(job: _Job, settings: Settings) -> None:
+    result = job.result()
+    if result.finding:
+        text = "\n".join(describe([result.finding]))
+        for key, reason in settings.known.items():
+            if covers(key, job.identity):
+                pytest.xfail(reason)
+        if not result.finding.counts(settings.strict):
+            pytest.xfail(text)
+        pytest.fail(text, pytrace=False)
+    if result.status == "unverified":
+        pytest.fail(f"unverified: {result.reason}", pytrace=False)
+    if objection := job.objection():
+        pytest.fail(objection, pytrace=False)
+    if result.status == "not run":
+        pytest.skip(result.reason)
+
+
+def _require_current(key: str, jobs: list[_Job], settings: Settings) -> None:
+    results = [(job.identity, job.result()) for job in jobs if covers(key, job.identity)]
+    if is_stale(key, results, settings.is_partial):
+        pytest.fail(f"{key} is listed as a known failure, and is none", pytrace=False)
+
+
+def _require_all_reached(run: Run) -> None:
+    for examination in run.examinations:
+        examination.formula_result()
+    events = {event for examination in run.examinations for event in examination.executed}
+    events |= {event for model in run.observed for event in model.report().executed}
+    if blocking := [f"unverified: {item}" for item in run.unjudged(events) if item.blocks]:
+        pytest.fail("\n".join(blocking), pytrace=False)

@@ -3,12 +3,16 @@
 import shlex
 
 from transformer_conformance.records.settings import Settings
-from transformer_conformance.records.target_component import TargetComponent
+from transformer_conformance.records.target_component import TargetComponent, TargetModel
 from transformer_conformance.running.targets import Target
 
 
 def replay(
-    target: Target, settings: Settings, entry: TargetComponent, requirement: str, dtype: str | None
+    target: Target,
+    settings: Settings,
+    entry: TargetComponent | TargetModel,
+    requirement: str,
+    dtype: str | None,
 ) -> str:
     options: dict[str, object] = {"seed": settings.seed}
     if settings.profile != Settings.profile:
@@ -24,7 +28,8 @@ def replay(
         keywords |= {"bind": dict(settings.bind)} if settings.bind else {}
         keywords |= {"shape": dict(settings.shape)} if settings.shape else {}
         arguments = (f"{name}={value!r}" for name, value in keywords.items())
-        return f"verify({entry.name or target.name}, {', '.join(arguments)})"
+        subject = "model, example=example" if target.models else entry.name or target.name
+        return f"verify({subject}, {', '.join(arguments)})"
     pairs = [*selection.items(), *options.items()]
     pairs += [("expect", f"{name}={value}") for name, value in settings.expect.items()]
     pairs += [("shape", f"{a}={','.join(map(str, settings.held[a]))}") for a in settings.shape]

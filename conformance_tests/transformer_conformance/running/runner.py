@@ -11,11 +11,12 @@ from transformer_conformance.discovery.execution import Event
 from transformer_conformance.discovery.kinds import KIND_OF
 from transformer_conformance.libraries import load_library
 from transformer_conformance.records.settings import Settings
-from transformer_conformance.records.target_component import TargetComponent
+from transformer_conformance.records.target_component import TargetComponent, TargetModel
 from transformer_conformance.reporting.report import Report
 from transformer_conformance.reporting.results import ComponentReport, Unjudged
 from transformer_conformance.running import accounting
-from transformer_conformance.running.examination import Examination, Finish, finish_here
+from transformer_conformance.running.examination import Examination, Finish, Task, finish_here
+from transformer_conformance.running.observed import Observed
 from transformer_conformance.running.targets import Target, load_target
 from transformer_spec import Adapter
 
@@ -32,15 +33,20 @@ class Run:
         self._bound: dict[Definition, Examination | None] = {}
         found = [e for member in self.target.adapters.items() for e in self._from_adapter(*member)]
         found += self._from_definitions()
-        self._has = list(dict.fromkeys(examination.component.name for examination in found))
+        observed = [Observed(entry, self.target, settings) for entry in self._models()]
+        everything: list[Task] = [*observed, *found]
+        self._has = list(dict.fromkeys(task.component.name for task in everything))
         found.sort(key=lambda examination: list(COMPONENTS).index(examination.component.name))
         self.examinations = [e for e in found if e.component.name in self._wanted and e.jobs()]
         for examination in self.examinations:
             examination.shown = not settings.checks
+        self.observed = [model for model in observed if model.component.name in self._wanted]
+        self.tasks: list[Task] = [*self.observed, *self.examinations]
+        """In the order of the report, which opens with what was measured."""
 
     @property
     def why_empty(self) -> str:
-        if self.examinations:
+        if self.tasks:
             return ""
         if self.target.adapters or self._has:
             has = ", ".join(self._has) or "no components"
@@ -52,9 +58,9 @@ class Run:
 
     def report(self, on_component: Callable[[ComponentReport], None] = lambda _: None) -> Report:
         components = []
-        for examination in self.examinations:
-            self._finish([examination], self.examinations)
-            components.append(examination.report())
+        for task in self.tasks:
+            self._finish([task], self.tasks)
+            components.append(task.examine().report)
             on_component(components[-1])
         executed = {c.name: c.executed for c in components}
         unjudged = self.unjudged(frozenset().union(*(c.executed for c in components)))
@@ -92,6 +98,7 @@ class Run:
             for keyword in examination.ignored_keywords:
                 name = f"{examination.component.name}({keyword})"
                 found.append(Unjudged(name=name, kind="keyword", reason=_UNKNOWN, blocks=True))
+        found += [item for model in self.observed for item in model.examine().unjudged]
         found += accounting.unused_pins(target, self._binder, examined)
         if not (settings.components or settings.checks):
             left_out = accounting.left_out(target, self._binder)
@@ -117,6 +124,8 @@ class Run:
     ) -> tuple[str, ...]:
         """Only the components that can be nowhere in the target, not even inside another."""
         missing = [name for name in self._wanted if name not in self._has]
+        if self.observed:
+            return ()
         if self.target.adapters:
             return tuple(missing)
         in_doubt = any(item.kind != "argument" for item in unjudged)
@@ -125,6 +134,12 @@ class Run:
         inside = {part for name in self._has for part in COMPONENTS[name].parts}
         certain = not any(component.reason for component in components)
         return tuple(name for name in missing if certain and name not in inside)
+
+    def _models(self) -> Iterator[TargetModel]:
+        yield from self.target.models
+        for label, adapter in self.target.adapters.items():
+            for component, model in adapter.models.items():
+                yield TargetModel(model=model, target=label, component=component)
 
     def _examination(self, entry: TargetComponent) -> Examination:
         device = None if isinstance(entry.make, Exception) else self.settings.device
@@ -179,6 +194,9 @@ class Run:
         return found
 
 
-def verify(target: object = None, **settings: Any) -> Report:
-    """Check what `tspec verify` takes, or a live object. `settings` as in `Settings`."""
-    return Run(target, Settings(**settings)).report()
+def verify(target: object = None, *, example: object = None, **settings: Any) -> Report:
+    """Check what `tspec verify` takes, or a live object. `settings` as in `Settings`.
+
+    With an `example`, a tuple of arguments or a dict of keywords, `target` is a PyTorch model.
+    """
+    return Run(load_target(target, example), Settings(**settings)).report()

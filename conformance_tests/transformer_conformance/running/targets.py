@@ -21,7 +21,9 @@ from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.records.dtypes import DTYPES
 from transformer_conformance.records.exceptions import Raised
 from transformer_conformance.records.settings import require_known
+from transformer_conformance.records.target_component import TargetModel
 from transformer_spec import Adapter, InputError
+from transformer_spec.adapter import WholeModel
 from transformer_spec.errors import extras
 from transformer_spec.protocols import PROTOCOLS
 
@@ -46,13 +48,17 @@ class Target:
     named: bool = False
     """Whether the user chose one definition, and so left out the rest."""
     live: bool = False
+    models: Sequence[TargetModel] = ()
+    """One that the user gave with an example."""
 
     @cached_property
     def files(self) -> frozenset[str]:
         return frozenset(definition.filename for definition in self.context)
 
 
-def load_target(target: object) -> Target:
+def load_target(target: object, example: object = None) -> Target:
+    if example is not None:
+        return _of_example(target, example)
     if target is None or isinstance(target, str | PathLike):
         found = _find("bundled" if target is None else str(fspath(target)))
     else:
@@ -66,6 +72,15 @@ def load_target(target: object) -> Target:
         require_known("component", list(adapter.components), PROTOCOLS)
         require_known("dtype", adapter.dtypes, DTYPES)
     return found
+
+
+def _of_example(model: object, example: object) -> Target:
+    torch, name = sys.modules.get("torch"), type(model).__name__
+    if not (torch and isinstance(model, torch.nn.Module)):
+        kind = "a class: build it first" if isinstance(model, type) else f"a {name}"
+        raise InputError(f"an example goes with an instance of torch.nn.Module, and this is {kind}")
+    entry = TargetModel(model=WholeModel(model, example), target=name, name=name)
+    return Target(name, live=True, models=[entry])
 
 
 def _find(name: str) -> Target:

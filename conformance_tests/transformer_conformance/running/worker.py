@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from transformer_conformance.running.examination import Examination
+    from transformer_conformance.running.examination import Task
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -51,7 +51,7 @@ def _discard_output() -> None:
 class _Worker:
     def __init__(self, connection: Connection, entered: Any) -> None:
         self._connection, self._entered = connection, entered
-        self._examinations: list[Examination] = []
+        self._tasks: list[Task] = []
         self._step = ""
 
     def run(self, writes_report: bool) -> None:
@@ -68,14 +68,14 @@ class _Worker:
         from transformer_conformance.running.runner import Run  # The others start meanwhile.
 
         run = Run(target, settings, self._share)
-        self._examinations = run.examinations
-        self._connection.send(("bound", [examination.label for examination in run.examinations]))
+        self._tasks = run.tasks
+        self._connection.send(("bound", [task.label for task in run.tasks]))
         if writes_report:
             report = run.report(lambda part: self._connection.send(("component", part)))
             self._connection.send(("report", report))
         else:
             # Those with the most parts take longest, so they should not be left until last.
-            self._share(sorted(run.examinations, key=lambda e: -len(e.component.parts)), ())
+            self._share(sorted(run.tasks, key=lambda task: -len(task.component.parts)), ())
         self._connection.recv()  # It waits to be ended, so that any exit is the target's doing.
 
     def _tell(self, since: float, step: str) -> None:
@@ -84,14 +84,14 @@ class _Worker:
             self._connection.send(("step", step))
         self._entered.value = since
 
-    def _share(self, needed: Sequence[Examination], spare: Sequence[Examination]) -> None:
-        """Each of `needed` is examined here, unless another worker has taken it already."""
-        number = self._examinations.index
-        while missing := [number(e) for e in needed if not e.outcome]:
-            self._connection.send(("need", (missing, [number(e) for e in spare])))
+    def _share(self, needed: Sequence[Task], spare: Sequence[Task]) -> None:
+        """Each of `needed` is done here, unless another worker has taken it already."""
+        number = self._tasks.index
+        while missing := [number(task) for task in needed if not task.outcome]:
+            self._connection.send(("need", (missing, [number(task) for task in spare])))
             index, outcome = self._connection.recv()
-            examination = self._examinations[index]
+            task = self._tasks[index]
             if outcome:
-                examination.outcome = outcome
+                task.outcome = outcome
             else:
-                self._connection.send(("outcome", (index, examination.examine())))
+                self._connection.send(("outcome", (index, task.examine())))

@@ -19,6 +19,7 @@ def is_repeatable(outputs: Outputs, example: Example, ledger: Ledger) -> bool:
     if first.isnan().any() or first.isposinf().any():
         ledger.breaks("GEN-1", "the output is not finite", None)
         return False
+    ledger.holds("GEN-1")
     if gap := outputs.gap(outputs(example.call), first):
         if not ledger.is_broken("DRP-1"):
             ledger.breaks("GEN-5", f"two calls in evaluation mode differ, {gap}", None)

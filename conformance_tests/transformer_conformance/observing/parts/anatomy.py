@@ -19,8 +19,8 @@ from transformer_conformance.observing.parts.attention import (
 from transformer_conformance.observing.parts.attention_form import AttentionForm, Padding
 from transformer_conformance.observing.parts.experts import Experts, judge_experts
 from transformer_conformance.observing.parts.norms import Norm, judge_norm
-from transformer_conformance.observing.parts.products import judge_product
 from transformer_conformance.observing.parts.other_cores import copies_its_values, is_shared_gate
+from transformer_conformance.observing.parts.products import judge_product
 from transformer_conformance.observing.tracing.cutting import Cut
 from transformer_conformance.observing.tracing.graph import Node
 from transformer_conformance.observing.tracing.stretch import NotReplayable, Stretch

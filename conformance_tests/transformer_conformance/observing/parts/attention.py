@@ -1,7 +1,7 @@
 """Attention: measuring its form, confirming that on fresh values, and judging what was measured."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -33,7 +33,6 @@ from transformer_conformance.observing.parts.frequencies import Rotary, judge_ro
 from transformer_conformance.observing.parts.score_bias import judge_bias
 from transformer_conformance.observing.tracing.graph import Node, Place
 from transformer_conformance.observing.tracing.stretch import Stretch
-from transformer_conformance.records.dtypes import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,63 @@
+"""A whole model in a run. It is judged by observing a call, where other components are examined."""
+
+from dataclasses import replace
+
+from transformer_conformance.checks import COMPONENTS
+from transformer_conformance.discovery.execution import Event, recording
+from transformer_conformance.harness.target_code import step
+from transformer_conformance.records.exceptions import Violation
+from transformer_conformance.records.settings import Settings
+from transformer_conformance.records.target_component import TargetModel
+from transformer_conformance.reporting.results import CheckResult, ComponentReport, Finding
+from transformer_conformance.running.examination import Outcome
+from transformer_conformance.running.replay import replay
+from transformer_conformance.running.targets import Target
+
+
+class Observed:
+    """It has as much of an `Examination` as a run and its workers need."""
+
+    def __init__(self, entry: TargetModel, target: Target, settings: Settings) -> None:
+        self.entry, self.target, self.settings = entry, target, settings
+        self.component = COMPONENTS[entry.component]
+        self.label = f"{entry.target} {entry.component}"
+        self.outcome: Outcome | None = None
+
+    def examine(self) -> Outcome:
+        if not self.outcome:
+            try:
+                with step(f"observing {self.label}"):
+                    self.outcome = self._observe()
+            except Violation as violation:  # An earlier worker ended in it.
+                self.outcome = Outcome(self._ending(violation), None)
+        return self.outcome
+
+    def report(self) -> ComponentReport:
+        return self.examine().report
+
+    def _observe(self) -> Outcome:
+        from transformer_conformance.observing.judging import observe  # It needs PyTorch.
+
+        executed: set[Event] = set()
+        with recording(self.target.files, executed):
+            report, unjudged = observe(self.entry, self.settings)
+        checks = tuple(map(self._with_replay, report.checks))
+        report = replace(report, checks=checks, executed=frozenset(executed))
+        return Outcome(report, None, tuple(unjudged))
+
+    def _with_replay(self, check: CheckResult) -> CheckResult:
+        if not check.finding:
+            return check
+        dtype = check.dtype if self.settings.dtypes else None
+        line = replay(self.target, self.settings, self.entry, check.requirement, dtype)
+        return replace(check, finding=replace(check.finding, replay=line))
+
+    def _ending(self, violation: Violation) -> ComponentReport:
+        entry = self.entry
+        finding = Finding(
+            requirement="GEN-1", verdict="fails", message=violation.message, dtype=None
+        )
+        check = CheckResult(requirement="GEN-1", dtype=None, status="broken", finding=finding)
+        return ComponentReport(
+            component=entry.component, target=entry.target, name=entry.name, checks=(check,)
+        )
