@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-MODELS = ("translator", "decoder", "gpt")
+MODELS = ("translator", "decoder", "gpt", "latent", "parallel")
 
 
 class Plant(NamedTuple):
@@ -193,7 +193,8 @@ PLANTS = [
         (
             "queries-normed-only",
             "x + self.attend(self.first(x))",
-            "x + self.o(functional.scaled_dot_product_attention(self.qkv(self.first(x))[..., :WIDTH], *self.qkv(x)[..., WIDTH:].chunk(2, -1), is_causal=True))",
+            "x + self.o(functional.scaled_dot_product_attention(self.qkv(self.first(x))"
+            "[..., :WIDTH], *self.qkv(x)[..., WIDTH:].chunk(2, -1), is_causal=True))",
         ),
         ("sublayer-unused", "y + self.feed(self.second(y))", "y"),
         ("activation is gelu_tanh", "self.up(x))", "self.up(x), approximate='tanh')"),
@@ -235,13 +236,41 @@ PLANTS = [
             "torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]",
             "scores.softmax(-1)",
         ),
+        ("qk-norm-skipped", "self.k_norm(k)", "k"),
+        ("qk-norm-confused", "self.k_norm(k)", "self.q_norm(k)"),
+        ("shared-expert-lost", " + self.shared(x)", ""),
+        ("experts-unweighted", " * shares[tokens, slots, None]", ""),
+        ("experts-overwritten", "index_add_", "index_copy_"),
+        ("router-softmax-twice", "shares / shares.sum(-1, keepdim=True)", "shares.softmax(-1)"),
         ("the weighting is", "shares / shares.sum(-1, keepdim=True)", "shares"),
-        ("highest scores", ".topk(2)", ".topk(2, largest=False)"),
+        ("router-picks-lowest", ".topk(2)", ".topk(2, largest=False)"),
         (
             "another expert's score",
             "shares[tokens, slots, None]",
             "shares[tokens, 1 - slots, None]",
         ),
+    ),
+    *_plants(
+        "latent",
+        "decoder",
+        ("latent-scale-partial", "sqrt(PLAIN + TURNED)", "sqrt(PLAIN)"),
+        ("latent-unnormalised", "self.norm(small)", "small"),
+        ("rotary-one-sided", "turn(common)", "common"),
+        ("rotary-scaling-reversed", "rates / 8", "rates * 8"),
+        ("rotary-scaling-reversed", "kept * rates + (1 - kept)", "(1 - kept) * rates + kept"),
+        ("output-gate-unsquashed", "self.gate(x).sigmoid()", "self.gate(x)"),
+        ("choice-bias-in-weights", "liking.gather", "(liking + self.nudge).gather"),
+        (
+            "output-norm-after-sum",
+            "x + self.norms[1](self.attend(self.norms[0](x)))",
+            "self.norms[1](x + self.attend(self.norms[0](x)))",
+        ),
+    ),
+    *_plants(
+        "parallel",
+        "encoder",
+        ("stream-added-twice", "x + attended +", "x + attended + x +"),
+        ("bias-mirrored", "distance.clamp", "distance.abs().clamp"),
     ),
     *_plants(
         "gpt",

@@ -53,6 +53,16 @@ WHOLE_MODEL_VARIANTS = (
         {"absent": "none", "present": "it is accepted as it is"},
     ),
     choice(
+        "other_norm",
+        "A norm that the spec does not name, such as one that scales to length 1.",
+        {"absent": "none", "present": "it is accepted as it is"},
+    ),
+    choice(
+        "padding_reach",
+        "Whether what the padding holds can reach a real position.",
+        {"none": "it cannot", "outside_attention": "through a convolution or the like"},
+    ),
+    choice(
         "sublayer_norms",
         "Whether each sub-layer has a norm.",
         {"present": "on its input, its output or its sum", "absent": "some have none"},

@@ -8,62 +8,121 @@ from collections.abc import Iterator
 from torch import nn
 
 from transformer_conformance.observing.calls import Call
+from transformer_conformance.observing.example import Example
+from transformer_conformance.observing.laws.outputs import Outputs
+from transformer_conformance.observing.laws.paths import changes_the_output
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.anatomy import Anatomy
-from transformer_conformance.observing.tracing.graph import Graph, Place, ancestors
+from transformer_conformance.observing.tracing.graph import Graph, Node, Place, ancestors
 from transformer_conformance.observing.tracing.taps import is_mask
 from transformer_conformance.reporting.results import Unjudged
 
 _LIBRARIES = ("torch", "transformers")
+_UNUSED = "unused_parts", "present"
 
 
-def account_for_parameters(model: nn.Module, anatomy: Anatomy, ledger: Ledger) -> None:
-    graph = anatomy.cut.graph
+def account_for_parameters(anatomy: Anatomy, outputs: Outputs, example: Example) -> None:
+    graph, ledger = anatomy.cut.graph, anatomy.ledger
+    names = [name for name, _ in outputs.subject.model.named_parameters()]
     read = {node.parameter for node in graph.nodes}
-    names = [name for name, _ in model.named_parameters()]
-    ran = {node.step.place.module for node in graph.nodes if node.step}
+    used = {node.parameter for node in ancestors(view.node for view in graph.results if view)}
+    _account_for_unread([name for name in names if name not in read], anatomy)
+    _account_for_dropped([n for n in names if n in read - used], anatomy, outputs, example)
+
+    ledger.compared -= _beside_unknown_cores(anatomy)
+    listed = {name for item in ledger.unjudged for name in item.name.split(", ")}
+    lawful = [name for name in names if name in used and name not in ledger.compared | listed]
+    for name in dict.fromkeys(_numberless(name).replace("#", "*") for name in lawful):
+        _list(ledger, name, "parameter", "only the laws reach it")
+
+
+def _account_for_unread(names: list[str], anatomy: Anatomy) -> None:
+    ledger = anatomy.ledger
+    ran = {node.step.place.module for node in anatomy.cut.graph.nodes if node.step}
     parts = (*anatomy.attentions.values(), *anatomy.activations.values(), *anatomy.norms.values())
-    judged = {part.place.module: part.place for part in parts}
-    expert_taps = (tap for experts in anatomy.experts.values() for tap in experts.writers)
-    of_experts = {_numberless(tap.step.place.module).rpartition("#")[0] for tap in expert_taps} - {
-        ""
-    }
+    judged = {part.place.module: part.place for part in parts if part.place.module}
+    writers = (tap for experts in anatomy.experts.values() for tap in experts.writers)
+    of_experts = {_numberless(tap.step.place.module).rpartition("#")[0] for tap in writers} - {""}
 
     unrun: dict[str, list[str]] = defaultdict(list)
-    for name in (name for name in names if name not in read):
-        owner = name.rpartition(".")[0]
-        if owner in judged and owner:
-            message = f"its parameter {name.rpartition('.')[2]} is never used"
-            ledger.differs("GEN-7", message, judged[owner], choice=("unused_parts", "present"))
+    for name in names:
+        owner, _, own = name.rpartition(".")
+        if owner in judged:
+            message = f"its parameter {own} is never used"
+            ledger.differs("GEN-7", message, judged[owner], choice=_UNUSED)
         elif owner in ran:
-            ledger.unjudged.append(
-                Unjudged(name=name, kind="parameter", reason="the example does not use it")
-            )
+            _list(ledger, name, "parameter", "the example does not use it")
         else:
             unrun[_outermost_unrun(owner, ran)].append(name)
     for module in unrun:
         if any(_numberless(module).startswith(prefix) for prefix in of_experts):
-            ledger.unjudged.append(
-                Unjudged(name=module, kind="module", reason="no token chose this expert")
-            )
+            _list(ledger, module, "module", "no token chose this expert")
         elif _is_skipped(module, ran):
             message = "this module is never called, although its twins in other layers are"
-            choice, place = ("unused_parts", "present"), Place(module, "", 0)
-            ledger.differs("GEN-7", message, place, "sublayer-unused", choice=choice)
+            faults, place = _faults_of_dropping(module, anatomy), Place(module, "", 0)
+            ledger.differs("GEN-7", message, place, *faults, choice=_UNUSED)
         else:
             reason = (
                 "it did not run; give an example that reaches it, or --expect unused_parts=present"
             )
-            blocks = not ledger.is_declared("unused_parts", "present") and not ledger.is_published
-            ledger.unjudged.append(
-                Unjudged(name=module, kind="module", reason=reason, blocks=blocks)
-            )
-    listed = {name for item in ledger.unjudged for name in item.name.split(", ")}
-    lawful = [name for name in names if name in read and name not in ledger.compared | listed]
-    for name in dict.fromkeys(_numberless(name).replace("#", "*") for name in lawful):
-        ledger.unjudged.append(
-            Unjudged(name=name, kind="parameter", reason="only the laws reach it")
-        )
+            _list(ledger, module, "module", reason, blocks=not ledger.is_declared(*_UNUSED))
+
+
+def _account_for_dropped(
+    names: list[str], anatomy: Anatomy, outputs: Outputs, example: Example
+) -> None:
+    """The graph says that what these parameters give goes nowhere."""
+    ledger, cut = anatomy.ledger, anatomy.cut
+    readers = {
+        operand.parameter: node for node in reversed(cut.graph.nodes) for operand in node.operands
+    }
+    last_layer = max((node.order for node in anatomy.attentions), default=0)
+    for module, name in {name.rpartition(".")[0]: name for name in reversed(names)}.items():
+        node = readers.get(name)
+        is_a_head = not node or node.view.rows == 1 or _is_lone_ending(node, last_layer)
+        if is_a_head or ledger.unknown_parts:
+            _list(ledger, module or name, "module", "the result does not depend on it")
+        elif changes_the_output(name, -2, outputs, example):
+            ledger.cannot_judge("code that runs outside PyTorch's operations", node and node.place)
+        else:
+            message = "what this module computes is never used"
+            faults, place = _faults_of_dropping(module, anatomy), node and node.place
+            ledger.differs("GEN-7", message, place, *faults, choice=_UNUSED, must_be_declared=True)
+
+
+def _is_lone_ending(node: Node, last_layer: int) -> bool:
+    """A second head runs after the last attention, and outside any numbered layer."""
+    return node.order > last_layer and "#" not in _numberless(node.place.module)
+
+
+def _faults_of_dropping(module: str, anatomy: Anatomy) -> list[str]:
+    """By the kind of part that the module belongs to, and by what its twins in other layers are."""
+    twin, owner = _numberless(module), module.rpartition(".")[0]
+    is_norm = any(_numberless(norm.place.module) == twin for norm in anatomy.norms.values())
+    for attention in anatomy.attentions.values():
+        if attention.place.module == owner and is_norm:
+            if attention.is_latent:
+                return ["latent-unnormalised"]
+            has_both = len(attention.core.stretch.bypassed) > 1
+            return ["qk-norm-confused" if has_both else "qk-norm-skipped"]
+    routers = (experts.router.step.place.module for experts in anatomy.experts.values())
+    beside_experts = (router.rpartition(".")[0] for router in routers)
+    if any(module.startswith(f"{parent}.") for parent in beside_experts if parent):
+        return ["shared-expert-lost"]
+    return [] if is_norm else ["sublayer-unused"]
+
+
+def _beside_unknown_cores(anatomy: Anatomy) -> set[str]:
+    """The matrices before and after a part of no known kind belong to that part."""
+    cores, taps = anatomy.unknown_cores, anatomy.cut.taps
+    made = {core.output.node for core in cores}
+    beside = [taps[view.node] for core in cores for view in core.inputs if view.node in taps]
+    beside += [tap for tap in taps.values() if tap.input.node in made]
+    return {node.parameter for tap in beside for node in tap.parameters}
+
+
+def _list(ledger: Ledger, name: str, kind: str, reason: str, blocks: bool = False) -> None:
+    ledger.unjudged.append(Unjudged(name=name, kind=kind, reason=reason, blocks=blocks))
 
 
 def account_for_arguments(
@@ -79,14 +138,10 @@ def account_for_arguments(
             message = f"the argument {name} marks some positions, and has no effect"
             ledger.differs("MSK-2", message, None, "mask-ignored")
         else:
-            ledger.unjudged.append(
-                Unjudged(name=name, kind="argument", reason="it has no effect on this call")
-            )
+            _list(ledger, name, "argument", "it has no effect on this call")
     for name, declared in inspect.signature(model.forward).parameters.items():
         if name not in given.names and declared.default is not declared.empty:
-            ledger.unjudged.append(
-                Unjudged(name=name, kind="argument", reason="the example does not pass it")
-            )
+            _list(ledger, name, "argument", "the example does not pass it")
 
 
 def methods_never_run(model: nn.Module, ran: set[object]) -> Iterator[Unjudged]:

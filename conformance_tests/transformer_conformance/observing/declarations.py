@@ -40,6 +40,21 @@ def with_attention_mask(model: nn.Module, call: Call) -> Call:
     )
 
 
+def configured_factors(model: Any) -> list[float]:
+    """The factors that a configuration's numbers may stand for, whatever those are called.
+
+    A real number is a factor or a divisor. A whole number that is no size of any parameter may
+    also stand under a root.
+    """
+    if not is_from_transformers(model):
+        return []
+    sizes = {size for parameter in model.parameters() for size in parameter.shape}
+    settings = {**vars(model.config), **vars(model.config.get_text_config())}.values()
+    reals = [x for x in settings if type(x) is float and 0 < x < math.inf and x != 1]
+    wholes = [x for x in settings if type(x) is int and x > 8 and x not in sizes]
+    return [*reals, *wholes, *(1 / x for x in reals), *(x**-0.5 for x in wholes)]
+
+
 def declares_causal(model: nn.Module, place: Place) -> bool:
     return getattr(model.get_submodule(place.module), "is_causal", None) is True
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 from transformer_conformance.observing.parts.activations import Activation
 from transformer_conformance.observing.parts.architecture import Architecture, Stack
@@ -67,7 +68,7 @@ def _each(descriptions: Iterable[str]) -> str:
 
 def _is_parallel(sublayers: list[Sublayer]) -> bool:
     """A shared expert is parallel to the routed ones, which says nothing of the block."""
-    pairs = zip(sublayers, sublayers[1:], strict=False)
+    pairs = pairwise(sublayers)
     return any(b.is_parallel and isinstance(a.part, Attention) for a, b in pairs)
 
 

@@ -76,7 +76,7 @@ class Example:
     def own_padding(self) -> Padded | None:
         """That of the sample itself."""
         marks: dict[int, Array] = {}
-        for name, pads in self._pads(self.call):
+        for _, pads in self._pads(self.call):
             marks[len(pads)] = marks.get(len(pads), False) | pads
         is_by_mask = any(name in self.padding_masks for name, _ in self._pads(self.call))
         return Padded(self.call, marks, is_by_mask) if marks else None
@@ -119,7 +119,12 @@ class Example:
         one = axes.taken(given, _least_padded(given, axes), 1)
         lengths = {axes.length(one, name) for name in one.tensors} - {0}
         longer = [n for n in _LONGER if n > min(lengths, default=n) and axes.can_grow(one)]
-        sizes = [{n: min(max(n, least), LONGEST) for n in lengths} for least in (*longer, 0)]
+        # Lengths that differ stay different, which tells their sequences apart.
+        ranked = list(enumerate(sorted(lengths, reverse=True)))
+        sizes = [
+            {n: min(max(n, least - rank), LONGEST - rank) for rank, n in ranked}
+            for least in (*longer, 0)
+        ]
         for call in (*(axes.resized(one, size) for size in sizes), one):
             try:
                 return call, subject.record(call)
@@ -133,7 +138,7 @@ class Example:
         for lookup in flow.lookups.values():
             for node in ancestors([lookup.ids.node]):
                 x = self.call.tensors.get(node.argument)
-                if x is not None and torch.isin(x, lookup.ids.value).float().mean() > 0.5:
+                if x is not None and _hold_the_same(x, lookup.ids.value):
                     rows[node.argument] = min(rows.get(node.argument, 2**62), lookup.table.shape[0])
         # Positions and segments are looked up too, and stay as they are.
         tokens = [
@@ -158,6 +163,12 @@ class Example:
     def _masks_only(self, rows: Mapping[str, int]) -> list[str]:
         """A mask from which positions are counted shares its values with the first positions."""
         return [name for name in rows if is_mask(self.given.tensors[name])]
+
+
+def _hold_the_same(x: Tensor, y: Tensor) -> bool:
+    """Most of the distinct values of each are among those of the other."""
+    x, y = x.unique(), y.unique().to(x.device)
+    return bool(min(torch.isin(x, y).float().mean(), torch.isin(y, x).float().mean()) >= 0.5)
 
 
 def _axes(subject: Subject, call: Call) -> Axes:

@@ -12,6 +12,7 @@ from torch import nn
 from transformer_conformance.harness.target_code import quiet
 from transformer_conformance.libraries import load_library
 from transformer_conformance.observing.calls import Call
+from transformer_conformance.observing.declarations import configured_factors
 from transformer_conformance.observing.ledger import Departure, Ledger
 from transformer_conformance.observing.observation import Observation, materialise_lazy_parameters
 from transformer_conformance.observing.subject import Subject
@@ -78,7 +79,8 @@ def _observe(
     report = ComponentReport(
         component=component, target=entry.target, name=entry.name, conventions=entry.conventions
     )
-    ledger, subject = Ledger(settings.expected(component), is_published), Subject(model)
+    ledger = Ledger(settings.expected(component), is_published, configured_factors(model))
+    subject = Subject(model)
     try:
         materialise_lazy_parameters(model, call)
         with quiet(), subject.on_loan(settings.seed):
@@ -155,7 +157,9 @@ def _results(ledger: Ledger, dtype: str) -> Iterator[CheckResult]:
         elif requirement in ledger.not_run:
             yield replace(result, status="not run", reason=ledger.not_run[requirement])
     if ledger.unknown_parts and not ledger.is_declared("other_parts", "present"):
-        parts = "; ".join(f"{what} at {_places(at)}" for what, at in ledger.unknown_parts.items())
+        parts = "; ".join(
+            f"{what} at {_places(at) or 'the top'}" for what, at in ledger.unknown_parts.items()
+        )
         reason = (
             f"the spec has no part like these, so only the laws reach them: {parts}. "
             "To accept that: --expect other_parts=present"

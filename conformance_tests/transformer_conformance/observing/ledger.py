@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from transformer_conformance.faults import MAY_BE_MEANT
@@ -28,16 +28,20 @@ class Departure:
 
 
 class Ledger:
-    """`is_published` makes the model the authority on its own constants."""
+    def __init__(
+        self, expected: Choices, is_published: bool, constants: Collection[float] = ()
+    ) -> None:
+        """`is_published` makes the model the authority on its own constants.
 
-    def __init__(self, expected: Choices, is_published: bool) -> None:
-        self.expected, self.is_published = expected, is_published
+        Otherwise it is so only on the `constants` that its configuration holds.
+        """
+        self.expected, self.is_published, self.constants = expected, is_published, constants
         self.departures: list[Departure] = []
         self.passes: dict[str, list[float]] = defaultdict(list)
         """For each requirement, the share of the error budget that each comparison took."""
         self.not_run: dict[str, str] = {}
         self.choices: dict[str, Counter[Choice]] = defaultdict(Counter)
-        self.unknown_parts: dict[str, list[Place]] = defaultdict(list)
+        self.unknown_parts: dict[str, list[Place | None]] = defaultdict(list)
         self.unjudged: list[Unjudged] = []
         self.compared: set[str] = set()
         """The names of the parameters whose every use was compared with the reference."""
@@ -69,11 +73,17 @@ class Ledger:
         *faults: str,
         detail: str = "",
         choice: tuple[str, Choice] | None = None,
+        constant: float | None = None,
+        must_be_declared: bool = False,
     ) -> None:
-        """It is not the spec's, and could be meant. With a `choice`, it is a measured constant."""
+        """It is not the spec's, and could be meant. `choice` is the variant that accepts it.
+
+        `constant` is the measured factor, if that is all that differs.
+        """
         if choice:
             self.chooses(*choice)
-            if self.is_published or self.is_declared(*choice):
+            is_its_own = self.is_published or self.is_configured(constant)
+            if self.is_declared(*choice) or (is_its_own and not must_be_declared):
                 return
         departure = Departure(requirement, "differs", message, place, faults, detail, choice)
         self.departures.append(departure)
@@ -87,7 +97,12 @@ class Ledger:
             return math.isclose(declared, value, rel_tol=1e-3)
         return declared == value
 
-    def cannot_judge(self, what: str, place: Place) -> None:
+    def is_configured(self, factor: float | None) -> bool:
+        if factor is None:
+            return False
+        return any(math.isclose(factor, x, rel_tol=1e-4) for x in self.constants)
+
+    def cannot_judge(self, what: str, place: Place | None) -> None:
         """A stretch of no kind that the spec has. Only the laws reach it."""
         self.unknown_parts[what].append(place)
 
@@ -98,6 +113,9 @@ class Ledger:
         self.passes["MSK-2"] += other.passes["MSK-2"]
         if not self.passes["MSK-2"]:
             del self.passes["MSK-2"]
+
+    def has_finding_at(self, place: Place) -> bool:
+        return any(x.place == place and x.requirement != "MOD-5" for x in self.departures)
 
     def is_broken(self, *wanted: str) -> bool:
         return any(departure.requirement in wanted for departure in self.departures)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from types import FrameType
 
 from torch import nn
@@ -24,6 +25,7 @@ from transformer_conformance.observing.parts.architecture import Architecture, S
 from transformer_conformance.observing.subject import Subject
 from transformer_conformance.observing.tracing.cutting import Cut
 from transformer_conformance.observing.tracing.graph import Graph, Place, ancestors
+from transformer_conformance.observing.tracing.stretch import NotReplayable
 from transformer_conformance.records.exceptions import Raised, Unverifiable
 
 
@@ -50,15 +52,17 @@ class Observation:
         ledger = self.ledger
         self.anatomy.judge_all()
         self.architecture = architecture = Architecture(self.anatomy)
-        architecture.judge_masks(self._why_causal)
-        architecture.judge_the_rest()
-        for variant, value in structural_variants(architecture):
-            ledger.chooses(variant, value)
-        if self._has_declarations:
-            declarations.judge_configuration(self.model, architecture, ledger)
+        with self._reading("the masks"):
+            architecture.judge_masks(self._why_causal)
+        with self._reading("the wiring"):
+            architecture.judge_the_rest()
+            for variant, value in structural_variants(architecture):
+                ledger.chooses(variant, value)
+            if self._has_declarations:
+                declarations.judge_configuration(self.model, architecture, ledger)
         if paths.is_repeatable(self.outputs, self.example, ledger):
             self._hold_to_the_laws()
-        account_for_parameters(self.model, self.anatomy, ledger)
+        account_for_parameters(self.anatomy, self.outputs, self.example)
         account_for_arguments(self.model, self.example.given, self._graphs, ledger)
         ledger.unjudged += methods_never_run(self.model, self._ran)
 
@@ -86,8 +90,6 @@ class Observation:
         outputs, example, ledger = self.outputs, self.example, self.ledger
         with self._law("GEN-5"):
             paths.paths_agree(outputs, example, outputs.recorded, ledger)
-        for tap in self.cut.unused_taps[:4]:
-            paths.judge_unused_product(tap, outputs, example, ledger)
         sequence, stack = self._last_sequence()
         is_causal = self._judge_causality(sequence, stack)
         with self._law("MSK-2"):
@@ -103,18 +105,27 @@ class Observation:
 
     def _last_sequence(self) -> tuple[str, Stack]:
         """The argument that the output's positions stand for, and the stack that reads it."""
-        number = self.architecture.parts.stack_of(self.outputs.node)
-        origins = (node for node in self.cut.sources if node.order == number)
-        names = {node.argument for node in ancestors(origins)}
-        contents = self.example.contents
-        name = next((name for name in contents if name in names), contents[-1] if contents else "")
+        number, contents = (
+            self.architecture.parts.stack_of(self.outputs.node),
+            self.example.contents,
+        )
+        name = next(iter(self._arguments_of(number)), contents[-1] if contents else "")
         return name, self.architecture.stacks[number]
+
+    def _arguments_of(self, stack: int, cut: Cut | None = None) -> list[str]:
+        origins = (node for node in (cut or self.cut).sources if node.order == stack)
+        names = {node.argument for node in ancestors(origins)}
+        return [name for name in self.example.contents if name in names]
 
     def _judge_causality(self, sequence: str, stack: Stack) -> bool:
         """Without an attention to say so, a model is taken to be causal if it behaves so."""
         ledger = self.ledger
         is_meant = stack.is_causal or ledger.is_declared("stacks", "decoder_only")
+        stacks = self.architecture.stacks
+        readers = [n for n, x in stacks.items() if x.sights and sequence in self._arguments_of(n)]
         if not sequence or (stack.sights and not is_meant) or ledger.is_broken("MSK-4"):
+            return is_meant
+        if len(readers) > 1:  # The encoder reads it too, and may see all of it.
             return is_meant
         found = independence.later_positions_leak(self.outputs, self.example, sequence)
         if found and found[0] and is_meant:
@@ -126,47 +137,59 @@ class Observation:
                     self.outputs, self.example, sequence, True
                 )
                 if found and found[0] and not ledger.unknown_parts:
-                    ledger.breaks(
-                        "MSK-4", f"in training mode, {found[0]}", None, "causality-on-one-path"
-                    )
+                    message = f"in training mode, {found[0]}"
+                    ledger.breaks("MSK-4", message, found[1], "causality-on-one-path")
             return True
         return is_meant
 
     def _judge_padding(self, sequence: str, is_causal: bool) -> None:
         """A second call, since padding often takes another path. Only its masks are new."""
-        stacks = self.architecture.stacks
-        is_one_decoder = is_causal and len(self.example.contents) == 1
+        architecture, example, ledger = self.architecture, self.example, self.ledger
+        is_one_decoder = is_causal and len(example.contents) == 1
         if not self.padded:
             # No later query sees the last keys of a decoder, so there the padding goes inside.
-            for padded in self.example.with_padding(
-                slice(1, 3) if is_one_decoder else slice(-2, None)
-            ):
-                self.padded, stacks = padded, self._masks_under(padded)
-                if any(stack.hides_padding for stack in stacks.values()):
+            for padded in example.with_padding(slice(1, 3) if is_one_decoder else slice(-2, None)):
+                self.padded, architecture = padded, self._masks_under(padded)
+                if any(stack.hides_padding for stack in architecture.stacks.values()):
                     break
-        attending = [stack for stack in stacks.values() if stack.sights]
-        must_hide = [stack for stack in attending if is_one_decoder or not stack.is_causal]
-        is_obeyed = bool(must_hide) and all(stack.hides_padding for stack in must_hide)
-        is_declared = self._has_declarations and "attention_mask" in self.example.padding_masks
-        if self.padded and sequence and (is_obeyed or is_declared):
+        attending = {number: x for number, x in architecture.stacks.items() if x.sights}
+        must_hide = {n: x for n, x in attending.items() if is_one_decoder or not x.is_causal}
+        obeying = [number for number, stack in must_hide.items() if stack.hides_padding]
+        hidden = [name for n in obeying for name in self._arguments_of(n, architecture.cut)]
+        is_declared = self._has_declarations and "attention_mask" in example.padding_masks
+        others = (self._arguments_of(n, architecture.cut) for n in attending if n not in obeying)
+        if not (self.padded and sequence and (hidden or is_declared)):
+            ledger.not_run["MSK-2"] = "the example shows no padding that it obeys"
+        elif not hidden or set(hidden).isdisjoint(chain(*others)):
+            enter = self._padding_leak if hidden or not attending else ledger.differs
             independence.padding_is_not_read(
-                self.outputs, self.example, self.padded, sequence, self.ledger
+                self.outputs,
+                example,
+                self.padded,
+                hidden or example.contents[:1],
+                sequence,
+                enter,
+                ledger,
             )
-        else:
-            self.ledger.not_run["MSK-2"] = "the example shows no padding that it obeys"
 
-    def _masks_under(self, padded: Padded) -> dict[int, Stack]:
-        ledger, graph = (
-            Ledger(self.ledger.expected, self.ledger.is_published),
-            self.subject.record(padded.call),
-        )
+    def _padding_leak(self, requirement: str, message: str, place: Place | None) -> None:
+        """Parts that mix positions without attention often read the padding by design."""
+        if self.ledger.unknown_parts or self.architecture.mixes_outside_attention:
+            choice = "padding_reach", "outside_attention"
+            self.ledger.differs(requirement, message, place, choice=choice)
+        else:
+            self.ledger.breaks(requirement, message, place)
+
+    def _masks_under(self, padded: Padded) -> Architecture:
+        ledger = Ledger(self.ledger.expected, self.ledger.is_published, self.ledger.constants)
+        graph = self.subject.record(padded.call)
         self._graphs.append(graph)
         anatomy = Anatomy(Cut(graph), padded.marks, ledger)
         anatomy.judge_attentions()
         architecture = Architecture(anatomy)
         architecture.judge_masks(self._why_causal)
         self.ledger.add_news(ledger)
-        return architecture.stacks
+        return architecture
 
     def _judge_generating(self, is_causal: bool) -> None:
         outputs, ledger, ids = self.outputs, self.ledger, self.example.call.tensors.get("input_ids")
@@ -177,33 +200,46 @@ class Observation:
         with self._law("MOD-2"):
             generating.steps_equal_the_full_pass(outputs, ids, ledger)
         if len(self.example.contents) == 1 and "MOD-2" in ledger.passes:
-            with self._law("LLM-2"):
-                generating.chunks_equal_the_full_pass(outputs, ids, ledger)
+            if not ledger.unknown_parts:  # The law is about a cache of keys and values.
+                with self._law("LLM-2"):
+                    generating.chunks_equal_the_full_pass(outputs, ids, ledger)
             with self._law("MOD-3"):
                 generating.a_padded_prompt_gives_the_same(outputs, ids, ledger)
 
     @contextmanager
     def _law(self, requirement: str) -> Iterator[None]:
         """A model need not accept calls other than its example."""
+        with self._reading(requirement):
+            try:
+                yield
+            except Raised as raised:
+                reason = f"on the call that tests it, it {raised.message[:90]}"
+                self.ledger.not_run[requirement] = reason
+
+    @contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        """What goes wrong in the suite's own code is no evidence against the model."""
         try:
             yield
-        except Raised as raised:
-            self.ledger.not_run[requirement] = (
-                f"on the call that tests it, it {raised.message[:90]}"
+        except (NotReplayable, ValueError, LookupError, RuntimeError) as error:
+            self.ledger.cannot_judge(
+                f"a form on which the suite cannot judge {what} ({error!r})", None
             )
 
 
 @contextmanager
 def _noting_calls(codes: set[object]) -> Iterator[None]:
-    def note(frame: FrameType, event: str, _: object) -> None:
+    def note(frame: FrameType, *_: object) -> None:
         codes.add(frame.f_code)
 
     outer = sys.getprofile()
-    sys.setprofile(note)
+    if outer is None:  # Otherwise a profiler has the hook.
+        sys.setprofile(note)
     try:
         yield
     finally:
-        sys.setprofile(outer)
+        if outer is None:
+            sys.setprofile(None)
 
 
 def _count(number: int) -> str:

@@ -1,4 +1,4 @@
-"""The user's model on loan. Every call starts from the state that it came in, and it goes back so."""
+"""The user's model on loan. Every call starts from its first state, and it goes back in that."""
 
 import random
 import sys

@@ -1,5 +1,6 @@
 """A Transformers model decodes, through its own `generate`, as its full pass computes."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ def steps_equal_the_full_pass(outputs: Outputs, ids: Tensor, ledger: Ledger) -> 
     tokens, steps = _generated(outputs, prompt)
     if gap := outputs.gap(steps, _full_pass(outputs, prompt, tokens)[:, -steps.shape[1] - 1 : -1]):
         message = f"`generate` gives other logits than `forward` on the same tokens, {gap}"
-        ledger.breaks("MOD-2", message, None, "decoding-differs")
+        ledger.breaks("MOD-2", message, None)
         return
     ledger.holds("MOD-2")
 
@@ -75,6 +76,7 @@ def _generated(
             num_return_sequences=1,
             # A chosen PAD would be padding to the full pass, and a token to the steps.
             suppress_tokens=_padding_ids(model),
+            forced_eos_token_id=None,
             output_logits=True,
             return_dict_in_generate=True,
             **options,
@@ -92,6 +94,8 @@ def _full_pass(outputs: Outputs, prompt: Tensor, tokens: Tensor) -> Tensor:
     given = {"input_ids": tokens}
     if model.config.is_encoder_decoder:
         given = {"input_ids": prompt, "decoder_input_ids": tokens}
+        if "decoder_attention_mask" in inspect.signature(model.forward).parameters:
+            given["decoder_attention_mask"] = torch.ones_like(tokens)  # The first token may be PAD.
     with outputs.subject.running(), torch.no_grad():
         mask = torch.ones_like(given["input_ids"])
         logits: Tensor = model(

@@ -1,5 +1,7 @@
 """What a result must not depend on: later positions, padding, and the other samples."""
 
+from collections.abc import Callable, Collection
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -30,16 +32,25 @@ def later_positions_leak(
         other = example.refilled(example.call, {name: later})
         got, expected = (at_positions(x, torch.tensor(~later)) for x in (run(other), before))
         if got is not None and expected is not None and (gap := outputs.gap(got, expected)):
-            place = None if training else outputs.first_to_spread(example.call, other, later.mean())
+            place = outputs.first_to_spread(example.call, other, later.mean(), training)
             return f"changing the positions from {first} on changes earlier outputs, {gap}", place
     return "", None
 
 
 def padding_is_not_read(
-    outputs: Outputs, example: Example, padded: Padded, name: str, ledger: Ledger
+    outputs: Outputs,
+    example: Example,
+    padded: Padded,
+    hidden: Collection[str],
+    name: str,
+    enter: Callable[[str, str, Place | None], None],
+    ledger: Ledger,
 ) -> None:
-    """`name` is the sequence that the output's positions stand for."""
-    lengths = {other: example.axes.length(padded.call, other) for other in example.contents}
+    """`hidden` are the sequences whose padding is meant to be hidden.
+
+    `name` is the sequence that the output's positions stand for, and `enter` records a breach.
+    """
+    lengths = {other: example.axes.length(padded.call, other) for other in hidden}
     pads = {other: padded.marks[n] for other, n in lengths.items() if n in padded.marks}
     real = torch.tensor(~pads[name]) if name in pads else None
 
@@ -49,8 +60,6 @@ def padding_is_not_read(
 
     result = outputs(padded.call)
     expected = real_part(result)
-    # Parts that mix positions without attention often read the padding by design.
-    enter = ledger.differs if ledger.unknown_parts else ledger.breaks
     if not expected.isfinite().all() and outputs.recorded.isfinite().all():
         ledger.breaks("MSK-3", "with padding, the output at real positions is not finite", None)
         return
@@ -64,6 +73,8 @@ def padding_is_not_read(
             ledger.holds("MSK-2")
     real_lengths = {len(x): int((~x).sum()) for x in pads.values()}
     is_on_the_right = all(x[real_lengths[len(x)] :].all() for x in pads.values())
+    others = (example.axes.length(padded.call, x) for x in example.contents if x not in pads)
+    is_on_the_right &= real_lengths.keys().isdisjoint(others)  # Or those would be cut too.
     if is_on_the_right and not ledger.is_broken("MSK-2"):
         short = outputs(example.axes.resized(padded.call, real_lengths))
         got = short if real is None else at_positions(short, real[real])
@@ -83,10 +94,9 @@ def samples_are_apart(
         gap = _gap_in_a_batch(outputs, example, pair)
         # Rounding can tip a choice of experts, but hardly twice.
         if gap and _gap_in_a_batch(outputs, example, [example.refilled(call) for call in pair]):
+            other = example.refilled(pair[1]) if pair is plain else pair[0]
             both = example.axes.joined(*pair)
-            place = outputs.first_to_spread(
-                both, example.axes.joined(pair[0], example.refilled(pair[1])), 0.5
-            )
+            place = outputs.first_to_spread(both, example.axes.joined(pair[0], other), 0.5)
             message = f"a sample's output changes beside another sample, {gap}"
             if pair is not plain:
                 ledger.breaks(

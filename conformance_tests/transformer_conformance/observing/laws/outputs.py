@@ -1,13 +1,15 @@
 """A model's main result, and what it means for two results to agree."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from transformer_conformance.observing.calls import Call
-from transformer_conformance.observing.subject import Subject
+from transformer_conformance.observing.subject import Subject, seeded
 from transformer_conformance.observing.tracing.cutting import Cut
 from transformer_conformance.observing.tracing.graph import Place
-from transformer_conformance.observing.tracing.taps import follow_the_input
+from transformer_conformance.observing.tracing.taps import Tap, follow_the_input
 
 
 class Outputs:
@@ -49,11 +51,16 @@ class Outputs:
             return ""
         return f"by {largest:.2g}, where the values reach {size:.2g}"
 
-    def first_to_spread(self, before: Call, after: Call, share: float) -> Place | None:
+    def first_to_spread(
+        self, before: Call, after: Call, share: float, training: bool = False
+    ) -> Place | None:
         """The calls differ in a `share` of their positions. Where do more than those change?"""
-        first, second = (
-            follow_the_input(self.subject.record(call)).taps.values() for call in (before, after)
-        )
+
+        def taps(call: Call) -> Iterable[Tap]:
+            with seeded(0):
+                return follow_the_input(self.subject.record(call, training)).taps.values()
+
+        first, second = taps(before), taps(after)
         for a, b in zip(first, second, strict=False):
             x, y = a.input.matrix.double(), b.input.matrix.double()
             if x.shape == y.shape and not a.input.node.is_routed and len(x) > 1:

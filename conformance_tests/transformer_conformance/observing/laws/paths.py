@@ -9,8 +9,9 @@ from transformer_conformance.observing.example import Example
 from transformer_conformance.observing.laws.outputs import Outputs
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.anatomy import Anatomy
-from transformer_conformance.observing.tracing.graph import Place, ancestors
-from transformer_conformance.observing.tracing.taps import Tap
+from transformer_conformance.observing.tracing.graph import ancestors
+
+_MOST_SUSPECTS = 8
 
 
 def is_repeatable(outputs: Outputs, example: Example, ledger: Ledger) -> bool:
@@ -51,20 +52,24 @@ def gradients_arrive(outputs: Outputs, example: Example, anatomy: Anatomy) -> No
         if model.get_parameter(name).requires_grad and tap.input.rows > 1
     }
     scoring = {v.node for x in anatomy.attentions.values() for v in x.core.stretch.inputs}
+    suspects = []
     try:
         for name, gradient in _gradients(output, {n: model.get_parameter(n) for n in taps}):
             tap = taps[name]
             if tap.output.node in scoring and _has_dead_columns(gradient):
                 message = "the queries, the keys or the values get no gradient"
-                ledger.breaks("GEN-8", message, tap.step.place)
             elif gradient is None or not gradient.any():
-                ledger.breaks(
-                    "GEN-8", "a matrix that the output depends on gets no gradient", tap.step.place
-                )
+                message = "a matrix that the output depends on gets no gradient"
             else:
                 ledger.holds("GEN-8")
+                continue
+            suspects.append((name, message))
     except RuntimeError as error:
         ledger.not_run["GEN-8"] = f"its backward pass raises: {str(error)[:80]}"
+    for name, message in suspects[:_MOST_SUSPECTS]:
+        # A router with one clear winner, for example, rightly has no gradient.
+        if changes_the_output(name, 1.25, outputs, example):
+            ledger.breaks("GEN-8", message, taps[name].step.place)
 
 
 def _gradients(
@@ -86,22 +91,12 @@ def _has_dead_columns(gradient: Tensor | None) -> bool:
     return bool(max((~matrix.any(axis)).float().mean() for axis in (0, 1)) > 0.3)
 
 
-def judge_unused_product(tap: Tap, outputs: Outputs, example: Example, ledger: Ledger) -> None:
-    """The graph says that its result goes nowhere. Changing its weight shows whether that is so."""
-    place: Place = tap.step.place
-    parameter = outputs.subject.model.get_parameter(
-        next(iter(tap.weight.node.parameters)).parameter
-    )
+def changes_the_output(name: str, factor: float, outputs: Outputs, example: Example) -> bool:
+    """Whether multiplying this parameter by `factor` does."""
+    parameter = outputs.subject.model.get_parameter(name)
     before, stored = outputs(example.call), parameter.data
-    parameter.data = -2 * stored
+    parameter.data = factor * stored
     try:
-        is_used = outputs.gap(outputs(example.call), before)
+        return not torch.equal(outputs(example.call), before)
     finally:
         parameter.data = stored
-    if is_used:
-        ledger.cannot_judge("code that runs outside PyTorch's operations", place)
-    elif not ledger.unknown_parts:
-        message = "a product is computed, and its result is never used"
-        ledger.differs(
-            "GEN-7", message, place, "sublayer-unused", choice=("unused_parts", "present")
-        )

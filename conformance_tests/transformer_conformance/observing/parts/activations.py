@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,17 +96,25 @@ def judge_probabilities(stretch: Stretch, ledger: Ledger) -> str | None:
     got = stretch(x, precise=False).reshape(x.shape)
     sample = Sample([x[:2].numpy()], got[:2].numpy(), dtype_of(stretch.dtype))
     for name, function in (("log_probabilities", "log_softmax"), ("probabilities", "softmax")):
-        if sample.matches(lambda ref, x, function=function: getattr(ref, function)(x)):
+        if sample.matches(partial(_call, function)):
             ledger.holds("SMX-1")
             return name
     return None
+
+
+def _call(function: str, ref: Reference, x: Any) -> Any:
+    return getattr(ref, function)(x)
 
 
 def _judge_as_it_runs(found: Activation, sample: Sample, ledger: Ledger) -> None:
     difference = sample.difference(found.formula)
     if found.function in _MISPLACED:
         message = f"the gated network has {found.function.replace('after', 'its SiLU after')}"
-        ledger.breaks("GLU-1", message, found.place, "gate-misplaced")
+        if found.function == "no activation":  # Shazeer's bilinear layer.
+            choice = "other_activation", "present"
+            ledger.differs("GLU-1", message, found.place, "gate-misplaced", choice=choice)
+        else:
+            ledger.breaks("GLU-1", message, found.place, "gate-misplaced")
     elif is_within_budget(difference):
         ledger.holds(found.requirement, difference.units)
     else:

@@ -43,11 +43,24 @@ class Anatomy:
     def judge_all(self) -> None:
         for tap in self.cut.taps.values():
             judge_product(tap, self.ledger)
+        self._judge_cores(self._judge_core)
+        # What a norm does in a part of no known kind cannot be called wrong.
+        foreign = {node for core in self.unknown_cores for node in core.bypassed}
         for node, stretch in self.cut.norms.items():
             with self._replaying(stretch):
-                if norm := judge_norm(stretch, self.ledger):
+                if node not in foreign and (norm := judge_norm(stretch, self.ledger)):
                     self.norms[node] = norm
-        self._judge_cores(self._judge_core)
+
+    @property
+    def unknown_cores(self) -> list[Stretch]:
+        known = {
+            *self.attentions,
+            *self.activations,
+            *self.experts,
+            *self.gates,
+            *self.output_forms,
+        }
+        return [core for node, core in self.cut.cores.items() if node not in known]
 
     def judge_attentions(self) -> None:
         """For a second call, in which only the masks are new."""
@@ -78,16 +91,15 @@ class Anatomy:
         self.attentions = dict(sorted(self.attentions.items(), key=lambda item: item[0].order))
 
     def _judge_core(self, node: Node, stretch: Stretch) -> None:
-        if stretch.is_routed:
-            if experts := judge_experts(stretch, self.cut, self.ledger):
-                self.experts[node] = experts
-                return
-        if not treats_positions_alone(stretch):
+        if experts := judge_experts(stretch, self.cut, self.ledger):
+            self.experts[node] = experts
+        elif not treats_positions_alone(stretch):
             if stretch.is_routed:
                 self.ledger.cannot_judge("a choice that depends on the values", stretch.place)
-            else:
-                self._judge_mixer(node, stretch)
-        elif activation := judge_activation(stretch, self.ledger):
+            self._judge_mixer(node, stretch)
+        elif self._reads_products(stretch) and (
+            activation := judge_activation(stretch, self.ledger)
+        ):
             self.activations[node] = activation
         elif stretch.output in self.cut.outputs and (
             form := judge_probabilities(stretch, self.ledger)
@@ -101,18 +113,28 @@ class Anatomy:
         else:
             self.ledger.cannot_judge("a function of each position", stretch.place)
 
+    def _reads_products(self, stretch: Stretch) -> bool:
+        """A gate's two factors are products of one state. Other pairs are something else."""
+        taps = [self.cut.taps.get(view.node) for view in stretch.inputs]
+        if len(taps) == 1:
+            return True
+        states = [tap.input.value for tap in taps if tap]
+        return len(states) == len(taps) and all(
+            x.shape == states[0].shape and x.equal(states[0]) for x in states
+        )
+
     def _judge_mixer(self, node: Node, stretch: Stretch) -> None:
         form, is_confirmed = measure_attention(stretch, self.padding)
         if form and is_confirmed:
             self.attentions[node] = judge_sound_attention(stretch, form, self.ledger)
-        else:
+        elif not stretch.is_routed:
             self._unconfirmed[node] = form
 
     @contextmanager
     def _replaying(self, stretch: Stretch) -> Iterator[None]:
         try:
             yield
-        except NotReplayable as error:
+        except (NotReplayable, ValueError, IndexError) as error:
             self.ledger.cannot_judge(
-                f"a stretch that takes no other values ({error})", stretch.place
+                f"a stretch that the probes cannot read ({error})", stretch.place
             )

@@ -1,9 +1,11 @@
 """The model as a whole: its stacks, and what lies before, between and after them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.anatomy import Anatomy
 from transformer_conformance.observing.parts.attention import Attention
 from transformer_conformance.observing.parts.embeddings import (
@@ -25,8 +27,8 @@ from transformer_conformance.observing.parts.siblings import judge_siblings
 from transformer_conformance.observing.parts.stacks import Stacks
 from transformer_conformance.observing.parts.sums import Sum, Sums
 from transformer_conformance.observing.parts.wiring import Sublayer, Wiring, judge_wiring
-from transformer_conformance.observing.tracing.graph import Node, Place, ancestors
-from transformer_conformance.observing.tracing.taps import counts_up
+from transformer_conformance.observing.tracing.graph import Node, Place, View, ancestors
+from transformer_conformance.observing.tracing.taps import Lookup, Tap, counts_up
 
 Declared = Callable[[Place], str]
 """Why the attention at a place is meant to be causal, if anything says so."""
@@ -51,6 +53,8 @@ class Architecture:
         self.sums = Sums(self.cut)
         self.parts = Stacks(anatomy, self.sums)
         self.stacks: dict[int, Stack] = defaultdict(Stack)
+        self.mixes_outside_attention = False
+        """Whether a convolution or the like, perhaps before the first layer, reads neighbours."""
         self.ending: list[str] = []
         """What was measured after the last stack."""
 
@@ -108,15 +112,14 @@ class Architecture:
         attends_ahead = stack.sights and all(
             x.kind == "bidirectional" for x in stack.sights.values()
         )
-        has_tokens = (
-            any(node.order == sublayers[0].stack for node in self.cut.lookups)
-            if sublayers
-            else False
-        )
-        if has_tokens and attends_ahead and any(x.role == "cross-attention" for x in sublayers):
+        has_tokens = any(node.order == x.stack for node in self.cut.lookups for x in sublayers[:1])
+        crossing = [x for x in sublayers if x.role == "cross-attention"]
+        if has_tokens and attends_ahead and crossing and not self.ledger.is_broken("DEC-1"):
             message, place = "the decoder sees its later tokens", next(iter(stack.sights)).place
             choice = "attention_mask", "other"
-            self.ledger.differs("MSK-4", message, place, "causality-missing", choice=choice)
+            self.ledger.differs(
+                "MSK-4", message, place, "causality-missing", choice=choice, must_be_declared=True
+            )
 
     def _judge_sums(self) -> None:
         """Their constants, and any that move values between positions."""
@@ -127,14 +130,19 @@ class Architecture:
                 after_attention.add(node)
         inner = before_attention & after_attention
         for tap in self.cut.taps.values():
+            self.mixes_outside_attention |= tap.mixes_positions
             if tap.mixes_positions and tap.output.node in inner:
                 ledger.cannot_judge("a convolution", tap.step.place)
         for added in list(self.sums.measured.values()):
             stretch, output = added.stretch, added.stretch.output
             ledger.covers(stretch.parameters)
+            self.mixes_outside_attention |= added.is_rearranged and output.node in before_attention
             if stretch.is_random:
                 message = "random numbers are drawn in evaluation mode"
                 ledger.breaks("DRP-1", message, stretch.place, "dropout-in-evaluation")
+            elif stretch.is_routed and any(map(self._is_an_experts_output, stretch.inputs)):
+                message, choice = "the experts' outputs have no weights", ("routing", "other")
+                ledger.differs("MOE-1", message, stretch.place, "experts-unweighted", choice=choice)
             elif added.is_rearranged and output.node in inner and not self._only_selects(added):
                 ledger.cannot_judge("a linear mixing of positions", stretch.place)
             elif added.constant is not None:
@@ -142,8 +150,16 @@ class Architecture:
                 if kind := judge_constant(added, anatomy.padding, has_tokens, ledger):
                     self.stacks[self.parts.stack_of(output.node)].positions = kind
 
+    def _is_an_experts_output(self, view: View) -> bool:
+        """Whether the last product of a feed-forward network makes it, from chosen rows."""
+        tap = self.cut.taps.get(view.node)
+        if not tap or tap.input.node not in self.anatomy.activations:
+            return False
+        firsts = self.parts.first_taps(tap.input.node)
+        return any(self.cut.sum_at(first.input).is_routed for first in firsts)
+
     def _only_selects(self, added: Sum) -> bool:
-        """Some columns of each row, or the rows for an expert, which are judged with the experts."""
+        """Some columns of each row, or the rows for an expert, which are judged with it."""
         stretch = added.stretch
         if stretch.is_routed:
             return bool(self.anatomy.experts)
@@ -160,9 +176,7 @@ class Architecture:
             if not lookups:
                 continue
             self.ledger.covers(p for x in lookups.values() for p in x.table.node.parameters)
-            counting = [
-                n for n, x in lookups.items() if counts_up(x.ids.value) and len(lookups) > 1
-            ]
+            counting = [n for n, x in lookups.items() if len(lookups) > 1 and _are_positions(x)]
             if counting:
                 stack.positions = "learned positions"
             tokens = max(lookups, key=lambda n: (n not in counting, lookups[n].table.shape[0]))
@@ -194,9 +208,9 @@ class Architecture:
             elif own != 1 and not self._is_entry(part):
                 message = f"what a product reads is multiplied by {own:g}"
                 choice = "weight_multiplier", abs(own)
-                ledger.differs("MOD-1", message, view.node.place, choice=choice)
+                ledger.differs("MOD-1", message, view.node.place, choice=choice, constant=own)
         if factor != 1:
-            ledger.chooses("logit_multiplier", factor)
+            _judge_logit_multiplier(factor, taps[-1], ledger)
             self.ending.append(f"logits times {factor:.4g}")
         for node, activation in self.anatomy.activations.items():
             if activation.function == "cap" and self.cut.cores[node].output in self.cut.outputs:
@@ -210,6 +224,21 @@ class Architecture:
     def _is_entry(self, part: Node) -> bool:
         """Vectors that enter a stack may be scaled as embeddings are."""
         return ancestors([part]).isdisjoint(self.anatomy.attentions)
+
+
+def _judge_logit_multiplier(factor: float, head: Tap, ledger: Ledger) -> None:
+    choice = "logit_multiplier", abs(factor)
+    if math.isclose(factor, head.input.width**-0.5, rel_tol=1e-2):  # As in T5.
+        ledger.chooses(*choice)
+    else:
+        message = f"the logits are multiplied by {factor:.4g}"
+        ledger.differs("MOD-1", message, head.step.place, choice=choice, constant=factor)
+
+
+def _are_positions(lookup: Lookup) -> bool:
+    """Padding and packed documents break the count, but it still rises by 1 in many places."""
+    ids = lookup.ids.value.flatten()
+    return counts_up(ids) or int((ids.diff() == 1).sum()) > max(4, len(ids.unique()) / 2)
 
 
 def _window_fault(odd: object, usual: object) -> str:

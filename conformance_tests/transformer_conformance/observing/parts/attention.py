@@ -14,6 +14,7 @@ from transformer_conformance.observing.parts.attention_faults import (
     likely_forms,
     mistakes,
     scale_fault,
+    without_a_capped_fill,
 )
 from transformer_conformance.observing.parts.attention_form import (
     AttentionForm,
@@ -53,6 +54,11 @@ class Attention:
         return len(self.form.columns.key.unique(dim=0))
 
     @property
+    def is_latent(self) -> bool:
+        """Whether a key is joined from two products."""
+        return len(self.core.input_of[self.form.columns.key[0]].unique()) > 1
+
+    @property
     def score_multiplier(self) -> float:
         """Beside 1 / √d_k."""
         return tidy(self.form.scale * math.sqrt(self.form.columns.d_k), _tolerance(self.core))
@@ -65,7 +71,7 @@ class Attention:
         form, heads = self.form, self.form.columns.heads
         details = [
             f"{heads} heads over {self.key_heads}" if self.key_heads < heads else f"{heads} heads",
-            "latent" if len(self.core.input_of[form.columns.key[0]].unique()) > 1 else "",
+            "latent" if self.is_latent else "",
             "QK-norm" if len(self.core.stretch.bypassed) > 1 else "",
             "" if self.score_multiplier == 1 else f"scale {tidy(form.scale, 1e-3):g}",
             f"rotary ({self.rotary})" if self.rotary else "",
@@ -122,6 +128,10 @@ def explain_attention(
     core = Core(stretch)
     if core(core.zeros()).nan_to_num().any():
         return None  # It has values of its own, such as those of a cache.
+    if measured and (meant := without_a_capped_fill(measured)):
+        message = f"hidden keys get the score −{meant.cap:g}, and keep a weight"
+        ledger.breaks("KER-5", message, stretch.place, "cap-after-mask")
+        return _judged(core, meant, False, ledger)
     shapes = [(view.rows, view.width) for view in (*stretch.inputs, stretch.output)]
     alike = [
         other.form
@@ -129,6 +139,8 @@ def explain_attention(
         if shapes
         == [(v.rows, v.width) for v in (*other.core.stretch.inputs, other.core.stretch.output)]
     ]
+    if stretch.parameters and not alike:
+        return None  # It has learned numbers that no form explains.
     inputs = _fresh_inputs(core, 1.0)
     got = core(inputs)
     for likely in likely_forms(core, measured, alike[:1] + alike[-1:], padding):
@@ -146,6 +158,8 @@ def explain_attention(
     sample = _sample_of(nearest, inputs, got, stretch.table_dtype)
     difference = sample.difference(nearest.formula, nearest.reference())
     message = f"the attention's {sample.described(difference)}"
+    if is_within_budget(difference):
+        return None  # It departs only on the sharper scores that were to confirm it.
     ledger.differs("MHA-1", message, stretch.place, detail=str(difference))
     return Attention(core, nearest, is_sound=False)
 
@@ -161,13 +175,17 @@ def _resting_form(core: Core, padding: Padding) -> AttentionForm:
     rows = np.flatnonzero(allowed.any(1) & is_real)
     if not len(rows) or (weights < 0).any():
         raise NotAttention
-    widest = int(rows[allowed[rows].sum(1).argmax()])
+    widest = int(max(rows, key=lambda row: (allowed[row].sum(), row)))
     columns = probes.scoring_columns(core, values[output], output, widest)
     weights = weights if columns.gate is None else 2 * weights
 
     own = [
         row if row < len(seen) and seen[row] else seen.argmax() for row, seen in enumerate(allowed)
     ]
+    factor = tidy(probes.value_factor(core, columns, widest, int(own[widest])), 1e-4)
+    if not factor > 0:
+        raise NotAttention
+    weights = weights / factor
     baseline = weights[:, np.arange(len(allowed)), own][..., None]
     bias = np.where(allowed, np.log(weights / baseline), 0.0)
     missing = 1 - weights[:, widest].sum(-1)
@@ -177,6 +195,7 @@ def _resting_form(core: Core, padding: Padding) -> AttentionForm:
         columns.d_k**-0.5,
         bias=bias if (np.abs(bias[:, rows]) > 1e-9).any() else None,
         sinks=np.log(missing / baseline[:, widest, 0]) if (missing > 1e-12).all() else None,
+        value_factor=factor,
         judged_rows=rows,
     )
 
@@ -187,6 +206,9 @@ def _judged(core: Core, form: AttentionForm, is_sound: bool, ledger: Ledger) -> 
     found = Attention(core, form, is_sound, rotary, judge_bias(form, stretch, tolerance, ledger))
     _judge_scale(found, ledger)
     _judge_groups(form.columns, stretch.place, ledger)
+    if (factor := form.value_factor) != 1:
+        message, choice = f"the values are multiplied by {factor:g}", ("weight_multiplier", factor)
+        ledger.differs("MHA-1", message, stretch.place, choice=choice, constant=factor)
     if form.cap:
         ledger.holds("KER-5")
         ledger.chooses("score_cap", form.cap)
@@ -208,13 +230,15 @@ def _judge_scale(attention: Attention, ledger: Ledger) -> None:
         ledger.chooses(*choice)
         return
     tolerance = max(tolerance, _tolerance(attention.core))
-    faults = scale_fault(form.scale, form.columns, form.allowed.shape[1], tolerance)
-    d_k = form.columns.d_k
+    faults = scale_fault(form, attention.is_latent, tolerance)
+    d_k, is_its_own = form.columns.d_k, ledger.is_published or ledger.is_configured(form.scale)
     message = f"scores are multiplied by {form.scale:.4g}, where 1 / √{d_k} is {d_k**-0.5:.4g}"
-    if {"scale-d-model", "scale-multiplied"}.intersection(faults) and not ledger.is_published:
+    if {"scale-d-model", "scale-multiplied"}.intersection(faults) and not is_its_own:
         ledger.breaks("ATT-1", message, attention.place, *faults)
     else:
-        ledger.differs("ATT-1", message, attention.place, *faults, choice=choice)
+        ledger.differs(
+            "ATT-1", message, attention.place, *faults, choice=choice, constant=form.scale
+        )
 
 
 def _judge_groups(columns: Columns, place: Place, ledger: Ledger) -> None:

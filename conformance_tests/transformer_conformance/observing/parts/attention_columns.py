@@ -41,7 +41,7 @@ def head_outputs(core: Core, values: Tensor) -> Tensor:
     marks, order = marks.sort()
     starts = (marks.diff() > 1e-13).nonzero().flatten() + 1
     heads = sorted((head.sort().values for head in order.tensor_split(starts)), key=min)
-    if len({len(head) for head in heads}) > 1:
+    if len({len(head) for head in heads}) > 1 or len(heads[0]) == 1 < len(heads):
         raise NotAttention
     return torch.stack(heads)
 
@@ -72,7 +72,21 @@ def scoring_columns(core: Core, value: Tensor, output: Tensor, row: int) -> Colu
         keys.append((rows > 1).nonzero().flatten())
     if len({len(columns) for columns in queries + keys}) > 1 or not len(keys[0]):
         raise NotAttention
-    return Columns(torch.stack(queries), torch.stack(keys), value, output, gate)
+    columns = Columns(torch.stack(queries), torch.stack(keys), value, output, gate)
+    rows = [core.rows_of(part) for part in (columns.query, columns.key, value)]
+    if rows[0] != core.stretch.output.rows or rows[1] != rows[2]:
+        raise NotAttention
+    return columns
+
+
+def value_factor(core: Core, columns: Columns, row: int, key: int) -> float:
+    """What the weights of a query add up to when `key` takes all, so that no sink has any."""
+    totals = []
+    for sign in (1, -1):  # A rotation may turn the score negative.
+        x = core.zeros()
+        x[row, columns.query], x[key, columns.key], x[:, columns.value] = 1e3, sign * 1e3, 1
+        totals.append(float(core(x)[row, columns.output[0, 0]]))
+    return max(totals) if columns.gate is None else 2 * max(totals)
 
 
 def _gradient(y: Tensor, x: Tensor) -> Tensor:

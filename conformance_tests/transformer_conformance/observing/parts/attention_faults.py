@@ -31,8 +31,8 @@ def mistakes(form: AttentionForm) -> Iterator[Mistake]:
     """`form` with each fault that it could have."""
     faults: list[str] = [*_IN_ANY]
     faults += [] if form.allowed.all() else _IN_THE_MASK
-    faults += ["cap-after-mask"] if form.cap else []
     faults += ["rotary-pairs-mixed"] if form.rotation else []
+    faults += [] if form.columns.gate is None else ["output-gate-unsquashed"]
     yield from ((fault, form, replacements) for fault, replacements in forms_of(faults))
     for roles in ("qkv", "v"):
         yield "projections-rectified", replace(form, rectified=roles), ()
@@ -41,13 +41,30 @@ def mistakes(form: AttentionForm) -> Iterator[Mistake]:
         yield "rotary-one-sided", replace(form, rotation=replace(form.rotation, sides=side)), ()
 
 
+def without_a_capped_fill(form: AttentionForm) -> AttentionForm | None:
+    """The form that was meant, if a cap has turned the −∞ of its mask into the lowest score."""
+    if not form.cap or form.bias is None:
+        return None
+    is_filled = np.isclose(form.bias, -form.cap, rtol=1e-3).all(0)
+    if not is_filled.any() or not np.allclose(form.bias[:, ~is_filled], 0, atol=1e-6):
+        return None
+    return replace(form, allowed=form.allowed & ~is_filled, bias=None)
+
+
 def likely_forms(
     core: Core, measured: AttentionForm | None, siblings: Sequence[AttentionForm], padding: Padding
 ) -> Iterator[AttentionForm]:
     """What the attention may have been meant to be, the likeliest first."""
     yield from siblings
+    for form in siblings if core.stretch.parameters else ():
+        # Sinks are learned, so each layer has its own.
+        stored = (node.value for node in core.stretch.parameters)
+        sinks = (x.double().cpu().numpy() for x in stored if len(x) == form.columns.heads)
+        yield from (replace(form, sinks=x) for x in sinks if form.sinks is not None)
+        if measured and measured.bias is not None and measured.bias.shape[1:] == form.allowed.shape:
+            yield replace(form, bias=measured.bias)
     for form in [measured] if measured else ():
-        yield from _under_each_mask(replace(form, bias=None, sinks=None), padding)
+        yield from _under_each_mask(replace(form, bias=None, sinks=None, value_factor=1.0), padding)
     layouts = [measured.columns] if measured else []
     for columns in (*layouts, *_usual_layouts(core)):
         queries, keys = core.stretch.output.rows, core.rows_of(columns.key)
@@ -94,17 +111,17 @@ def _usual_layouts(core: Core) -> Iterator[Columns]:
         yield Columns(query, key, value, output.reshape(heads, -1))
 
 
-def scale_fault(scale: float, columns: Columns, keys: int, tolerance: float) -> tuple[str, ...]:
-    """The catalogued mistake that gives this factor on the scores, if one does."""
-    d_k, other_widths = (
-        columns.d_k,
-        (columns.heads, keys, 64, 2 ** math.ceil(math.log2(columns.d_k))),
-    )
+def scale_fault(form: AttentionForm, is_latent: bool, tolerance: float) -> tuple[str, ...]:
+    """The catalogued mistake that gives its factor on the scores, if one does."""
+    columns, d_k = form.columns, form.columns.d_k
+    rotated = 2 * len(form.rotation.frequencies) if is_latent and form.rotation else 0
+    other_widths = columns.heads, form.allowed.shape[1], 64, 2 ** math.ceil(math.log2(d_k))
     known = [
         ("scale-missing", 1.0),
+        *(("latent-scale-partial", n**-0.5) for n in (rotated, d_k - rotated) if 0 < n < d_k),
         ("scale-d-k", 1 / d_k),
         ("scale-d-model", columns.query.numel() ** -0.5),
         ("scale-multiplied", d_k**0.5),
         *(("scale-other-width", width**-0.5) for width in other_widths),
     ]
-    return tuple(name for name, x in known if math.isclose(scale, x, rel_tol=tolerance))[:1]
+    return tuple(name for name, x in known if math.isclose(form.scale, x, rel_tol=tolerance))[:1]

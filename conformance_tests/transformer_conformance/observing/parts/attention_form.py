@@ -80,6 +80,7 @@ class AttentionForm:
     bias: Array | None = None
     cap: float | None = None
     sinks: Array | None = None
+    value_factor: float = 1.0
     rectified: str = ""
     """Which of q, k and v pass through a ReLU, as only a mistaken model's do."""
     judged_rows: Array = field(default_factory=lambda: np.arange(0))
@@ -102,6 +103,7 @@ class AttentionForm:
             each = ref.kernel_attention(query, key, value, mask, **options)
         if columns.gate is not None:
             each = ref.gate_output(each, self._heads(ref, "gate", x[:queries], columns.gate))
+        each = each if self.value_factor == 1 else each * self.value_factor
         return ref.concatenate_heads(each)[0][self.judged_rows]
 
     def _heads(self, ref: Reference, role: str, x: Any, columns: Tensor) -> Any:

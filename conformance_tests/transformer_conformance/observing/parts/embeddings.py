@@ -60,7 +60,8 @@ def judge_constant(added: Sum, padding: Padding, has_tokens: bool, ledger: Ledge
     message = f"the table of positions: {sample.described(difference)}"
     alone = Sample([0 * ones], table.numpy()[is_real], sample.dtype)
     for choices, (fault, form) in product(_layouts(), list(forms_of(_TABLE_FAULTS))):
-        if alone.error(formula, reference_for(choices, form)) < 1e-3 + 8 * sample.dtype.roundoff:
+        # A wrong table may have angles so large that float32 loses their last digits.
+        if alone.error(formula, reference_for(choices, form)) < 2e-2 + 8 * sample.dtype.roundoff:
             ledger.breaks("POS-1", message, stretch.place, fault)
             return "sinusoids"
     if has_tokens:
@@ -91,11 +92,11 @@ def judge_gain(
         ledger.chooses("embedding_gain", "absent" if fault else "lookup")
     elif fault == "gain-missing":
         ledger.differs("EMB-1", message, place, fault, choice=("embedding_gain", "absent"))
-    elif fault and not ledger.is_published:
+    elif fault and not (ledger.is_published or ledger.is_configured(gain)):
         ledger.breaks("EMB-1", message, place, fault)
     else:
         choice = "embedding_multiplier", tidy(gain, tolerance)
-        ledger.differs("EMB-1", message, place, choice=choice)
+        ledger.differs("EMB-1", message, place, choice=choice, constant=gain)
 
 
 def judge_tying(head: Tap, lookups: list[Lookup], ledger: Ledger) -> str:
@@ -103,7 +104,7 @@ def judge_tying(head: Tap, lookups: list[Lookup], ledger: Ledger) -> str:
     tables = [x.table for x in lookups if x.table.shape[0] == head.output.width]
     if not tables:
         return ""
-    if any(table.node.parameters == head.weight.node.parameters for table in tables):
+    if any(table.node.parameters & head.weight.node.parameters for table in tables):
         ledger.chooses("embedding_tying", "tied")
         return "tied"
     if any(torch.equal(table.value.T, head.weight.value) for table in tables):

@@ -69,9 +69,16 @@ def judge_rotation(rotation: Rotation, tolerance: float, place: Place, ledger: L
     elif not (found := found or _named(unnamed, measured, tolerance)):
         shown = ", ".join(f"{frequency:.4g}" for frequency in measured[:6])
         message = f"the rotary frequencies are of no named form: {shown}"
-        ledger.differs("ROT-1", message, place, choice=("rotary_table", "other"))
+        if _is_scaled_backwards(unnamed, measured, tolerance):
+            ledger.breaks("ROT-1", message, place, "rotary-scaling-reversed")
+        else:
+            ledger.differs("ROT-1", message, place, choice=("rotary_table", "other"))
     if not found:
         return unnamed
+    if found.factor < 1:
+        message = f"the rotary frequencies are multiplied by up to {1 / found.factor:.4g}"
+        choice = "rotary_factor", found.factor
+        ledger.differs("ROT-1", message, place, "rotary-scaling-reversed", choice=choice)
 
     ledger.holds("ROT-1")
     ledger.chooses("rotary_base", found.base)
@@ -109,6 +116,16 @@ def _candidates(rotary: Rotary, measured: Array, tolerance: float) -> Iterator[R
         names = ("llama3", "yarn", "yarn_unrounded")
         for factor, context, scaling in product(factors, _CONTEXTS, names):
             yield replace(rotary, base=base, scaling=scaling, factor=factor, context=float(context))
+
+
+def _is_scaled_backwards(rotary: Rotary, measured: Array, tolerance: float) -> bool:
+    """Whether a named scaling fits once its slowed and its kept shares are exchanged."""
+    pairs, slowest = len(measured), measured[0]
+    if pairs < 3 or not slowest < 1:
+        return False
+    plain = positions.rotary_frequencies(2 * pairs, measured[-1] ** (-pairs / (pairs - 1)))
+    found = _named(rotary, plain * (1 + slowest) - measured, max(tolerance, 1e-4))
+    return bool(found and found.context)
 
 
 def _half_format_of(measured: Array) -> str:

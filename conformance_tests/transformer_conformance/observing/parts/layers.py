@@ -7,6 +7,7 @@ from itertools import pairwise
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.activations import Activation
 from transformer_conformance.observing.parts.attention import Attention
+from transformer_conformance.observing.parts.experts import Experts
 from transformer_conformance.observing.parts.norms import Norm
 from transformer_conformance.observing.parts.siblings import judge_siblings
 from transformer_conformance.observing.parts.stacks import Stacks
@@ -15,7 +16,6 @@ from transformer_conformance.observing.tracing.graph import Node, Place
 
 _ATTENTION_TRAITS: dict[str, Callable[[Attention], Hashable]] = {
     "the cap on the scores": lambda attention: attention.form.cap or "absent",
-    "the number of norms in attention": lambda attention: len(attention.core.stretch.bypassed),
     "the sink": lambda attention: "absent" if attention.form.sinks is None else "present",
     "the output gate": lambda x: "absent" if x.form.columns.gate is None else "present",
     "the bias on the scores": lambda attention: attention.bias or "absent",
@@ -68,9 +68,8 @@ def judge_likeness(
     judge_siblings("the gain", [("1 + g" if n.adds_one else "g", n.place) for n in norms], ledger)
     if not ledger.is_broken("ENC-1", "DEC-1"):
         wired = [x for x in stack if x.has_residual]
-        judge_siblings(
-            "the wiring", [(x.placement, x.place) for x in wired], ledger, ends_may_differ=True
-        )
+        placements = [(x.placement, x.place) for x in wired]
+        judge_siblings("the wiring", placements, ledger, _wiring_fault, ends_may_differ=True)
         judge_siblings("the residual multiplier", [(x.multiplier, x.place) for x in wired], ledger)
     activations = [x.part for x in stack if isinstance(x.part, Activation)]
     if not ledger.is_broken("FFN-1", "GLU-1"):
@@ -78,12 +77,26 @@ def judge_likeness(
     for role in ("self-attention", "cross-attention"):
         parts = (sublayer.part for sublayer in stack if sublayer.role == role)
         _judge_attentions([x for x in parts if isinstance(x, Attention) and x.is_sound], ledger)
+    mixtures = [x.part for x in stack if isinstance(x.part, Experts)]
+    judge_siblings("the weighting", [(x.weighting, x.place) for x in mixtures], ledger)
+    judge_siblings("the number of chosen experts", [(x.active, x.place) for x in mixtures], ledger)
     _judge_sharing(stack, stacks, ledger)
+
+
+def _wiring_fault(odd: Hashable, usual: Hashable) -> str:
+    is_moved = (odd, usual) == ("pre-norm and post-norm", "sandwich norms")
+    return "output-norm-after-sum" if is_moved else ""
 
 
 def _judge_attentions(attentions: Sequence[Attention], ledger: Ledger) -> None:
     for trait, measure in _ATTENTION_TRAITS.items():
         judge_siblings(trait, [(measure(x), x.place) for x in attentions], ledger)
+    judge_siblings(
+        "the number of norms in attention",
+        [(len(x.core.stretch.bypassed), x.place) for x in attentions],
+        ledger,
+        lambda odd, usual: "qk-norm-skipped" if odd in (0, 1) and usual == 2 else "",
+    )
     judge_siblings(
         "the number of heads",
         [(x.form.columns.heads, x.place) for x in attentions],

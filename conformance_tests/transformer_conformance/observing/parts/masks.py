@@ -1,9 +1,11 @@
 """Judging which keys each attention sees, beside the other attentions of its stack."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.attention import Attention
@@ -87,10 +89,17 @@ def judge_stack_masks(sights: dict[Attention, Sight], must_be_causal: str, ledge
 
 
 def judge_padding(readers: Sequence[Attention], padding: Padding, ledger: Ledger) -> bool:
-    """All the attentions that read one sequence hide the same keys of it. Gives whether any does."""
-    if not readers:
-        return False
-    marked = padding.get(readers[0].form.allowed.shape[1], np.zeros(1, bool))
+    """All the attentions that read one sequence hide the same keys. Gives whether any does."""
+    by_length = defaultdict(list)
+    for attention in readers:
+        by_length[attention.form.allowed.shape[1]].append(attention)
+    hides = [_judge_padding(alike, padding, ledger) for alike in by_length.values()]
+    return any(hides)
+
+
+def _judge_padding(readers: Sequence[Attention], padding: Padding, ledger: Ledger) -> bool:
+    length = readers[0].form.allowed.shape[1]
+    marked = padding.get(length, np.zeros(length, bool))
     hidden = {attention: _unseen(attention) & marked for attention in readers}
     known = np.any([x for a, x in hidden.items() if _shows(a, marked)] or [marked & False], axis=0)
     for attention, own in hidden.items():
@@ -126,7 +135,17 @@ def _shows(attention: Attention, marked: Array) -> bool:
 def _masks_queries(attention: Attention, padding: Padding) -> bool:
     allowed = attention.form.allowed
     marked = padding.get(len(allowed), np.zeros(len(allowed), bool))
-    return bool(marked.any()) and allowed[~marked].all() and not allowed[marked].any()
+    return bool(marked.any()) and allowed[~marked].all() and _ignores_scores(attention, marked)
+
+
+def _ignores_scores(attention: Attention, rows: Array) -> bool:
+    """A query that is masked throughout gives nothing, or the mean of the values."""
+    core, columns = attention.core, attention.form.columns
+    x = torch.randn(core.shape, dtype=torch.float64)
+    before = core(x).nan_to_num()
+    x[:, columns.query] *= 2
+    is_unmoved = (core(x).nan_to_num() == before).all(1).numpy()
+    return bool(is_unmoved[rows].all() and not is_unmoved[~rows].any())
 
 
 def _possible_padding(attention: Attention, padding: Padding) -> Array:

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import permutations
+from itertools import permutations, product
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from transformer_conformance.faults import FAULTS
+from transformer_conformance.faults.fault import Form
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.comparing import (
     PAPER,
@@ -89,20 +91,32 @@ def judge_norm(stretch: Stretch, ledger: Ledger) -> Norm | None:
         return found
 
     width = stretch.inputs[0].width
-    corrected = [inside * width / max(1, width - 1), inside * width]
+    bessel = width / max(1, width - 1)
+    corrected = [inside * bessel, outside * math.sqrt(bessel), inside * width]
+    # Where two faults give one result, the kind that its parameters suggest names it.
+    suggested = "layer" if len(stretch.parameters) > 1 else "RMS"
+    plain = sorted((n for n in norms if n.axis == -1), key=lambda n: n.kind != suggested)
     for eps in dict.fromkeys(tidy(eps, 1e-4) for eps in (inside, outside, *corrected)):
-        for norm in (replace(norm, eps=eps) for norm in norms if norm.axis == -1):
-            for fault, form in forms_of(_FAULTS[norm.kind]):
+        for norm in (replace(norm, eps=eps) for norm in plain):
+            for faults, form in _mistakes(norm.kind):
                 if sample.matches(norm.formula, norm.reference(*form)):
-                    _report(sample, norm, ledger, fault)
+                    _report(sample, norm, ledger, *faults)
                     ledger.covers(stretch.parameters)
                     return norm
     if norms and norms[0].axis == -1:
-        _report(sample, norms[0], ledger)
+        _report(sample, plain[0], ledger)
         ledger.covers(stretch.parameters)
-        return norms[0]
+        return plain[0]
     ledger.cannot_judge("a norm of another kind", stretch.place)
     return None
+
+
+def _mistakes(kind: str) -> Iterator[tuple[tuple[str, ...], Form]]:
+    yield from (((fault,), form) for fault, form in forms_of(_FAULTS[kind]))
+    if kind == "layer":  # `x.std() + eps` has both.
+        pair = "sample-variance", "eps-outside-root"
+        for first, second in product(*(FAULTS[fault].forms for fault in pair)):
+            yield pair, (*first, *second)
 
 
 def _simplest_match(sample: Sample, norms: list[Norm]) -> Norm | None:
@@ -135,9 +149,12 @@ def _judge_as_it_runs(
 
 def _report(sample: Sample, norm: Norm, ledger: Ledger, *faults: str) -> None:
     difference = sample.difference(norm.formula, norm.reference())
-    enter = ledger.breaks if faults else ledger.differs
-    message = f"the norm's {sample.described(difference)}"
-    enter(norm.requirement, message, norm.place, *faults, detail=str(difference))
+    message, detail = f"the norm's {sample.described(difference)}", str(difference)
+    if faults and faults[0] not in ("unit-length", "rms-sum"):
+        ledger.breaks(norm.requirement, message, norm.place, *faults, detail=detail)
+    else:  # Some models scale to length 1 on purpose.
+        choice = "other_norm", "present"
+        ledger.differs(norm.requirement, message, norm.place, *faults, detail=detail, choice=choice)
 
 
 def _candidates(stretch: Stretch, eps: float) -> Iterator[Norm]:

@@ -61,6 +61,11 @@ def _learned(bias: Array, distance: Array, room: float, stretch: Stretch, ledger
             ledger.chooses("bias_buckets", kind)
             ledger.chooses("bias_reach", reach)
             return "T5's relative bias"
+    if steps.min() < 0 and np.array_equal(steps, -steps[::-1]) and shares[::-1].diagonal().all():
+        message = "earlier and later keys at one distance get the same relative bias"
+        choice = "score_bias", "other"
+        ledger.differs("REL-1", message, stretch.place, "bias-mirrored", choice=choice)
+        return "a learned bias for each distance"
     # With a row for each distance, only the farthest distances share one.
     inner = ~shares[0] & ~shares[-1]
     if shares[inner][:, inner].sum() > inner.sum():

@@ -28,6 +28,8 @@ def judge_siblings(
         ledger.holds("MOD-5")
         return
     for value, place in (values[index] for index in odd):
+        if ledger.has_finding_at(place):
+            continue  # That finding says more, and may have spoilt this measurement.
         message = f"{trait} is {value} here, and {counts[0][0]} in the {counts[0][1]} others"
         faults = filter(None, [fault(value, counts[0][0])])
         ledger.differs("MOD-5", message, place, *faults, choice=("layers", "mixed"))

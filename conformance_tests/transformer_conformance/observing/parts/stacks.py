@@ -99,11 +99,12 @@ class Stacks:
         gates = {scaled: gate for gate, scaled in self.anatomy.gates.items()}
         for node, activation in self.anatomy.activations.items():
             firsts, writer = self.first_taps(node), self.writer(node)
-            if firsts and writer and writer not in within_experts:
-                if writer.output.width == firsts[0].input.width:
-                    written = gates.get(writer.output.node, writer.output.node)
-                    place = activation.place
-                    yield Sublayer("feed-forward", firsts[0].input, written, place, activation)
+            if not (firsts and writer) or writer in within_experts:
+                continue
+            if writer.output.width == firsts[0].input.width:
+                written = gates.get(writer.output.node, writer.output.node)
+                place = activation.place
+                yield Sublayer("feed-forward", firsts[0].input, written, place, activation)
 
     def _linear_pairs(self) -> Iterable[Sublayer]:
         """A product that widens, and one that narrows again, with nothing in between."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import median
 
 from transformer_conformance.observing.ledger import Ledger
@@ -29,6 +30,8 @@ class Sublayer:
     total: Terms = field(default_factory=dict)
     """The sum that its output enters."""
     multiplier: float = 1.0
+    carried: float = 1.0
+    """The factor on the stream in that sum."""
     has_residual: bool = False
     is_parallel: bool = False
 
@@ -93,7 +96,8 @@ class Wiring:
     def _connect(self, sublayer: Sublayer) -> None:
         written = sublayer.written
         total = self.first_state_with(written)
-        if len(total) == 1 and (norm := self.norm_of(total)):
+        # Routed and shared experts are added up before they are normalised.
+        if total.keys() <= self._written and (norm := self.norm_of(total)):
             beyond = self.first_state_with(norm)
             if self._carries(beyond, norm, sublayer):
                 written, total, sublayer.norms["output"] = norm, beyond, norm
@@ -105,6 +109,7 @@ class Wiring:
                 sublayer.has_residual, sublayer.stream, norm = True, state, norm_on_the_way
                 carried = median(total[node] / factor for node, factor in state.items())
                 sublayer.multiplier = tidy(total[written] / carried, 1e-6)
+                sublayer.carried = tidy(carried, 1e-6)
                 break
         sublayer.norms = ({"input": norm} if norm else {}) | sublayer.norms
         if norm := self.norm_of(total):
@@ -121,19 +126,22 @@ class Wiring:
 
 def judge_wiring(stack: Sequence[Sublayer], ledger: Ledger) -> None:
     """Of the sub-layers of one stack, in the order in which they ran."""
-    for previous, sublayer in zip(stack, stack[1:], strict=False):
+    for previous, sublayer in pairwise(stack):
         sublayer.is_parallel = (
             previous.stream == sublayer.stream and previous.total == sublayer.total
         )
     # The last sum of a pre-norm stack has a norm too, which is the final norm.
     for sublayer in stack:
-        if sublayer.total == stack[-1].total and len(sublayer.norms) > 1:
-            if sublayer.norms.pop("sum", None):
-                ledger.chooses("final_norm", "present")
+        is_last = sublayer.total == stack[-1].total
+        if is_last and len(sublayer.norms) > 1 and sublayer.norms.pop("sum", None):
+            ledger.chooses("final_norm", "present")
+    written = {sublayer.written for sublayer in stack}
     for index, sublayer in enumerate(stack):
         fault, message = _fault(sublayer, stack[:index])
         message = f"the {sublayer.role} {message}"
-        if fault and ledger.unknown_parts:
+        if fault == "residual-missing" and not sublayer.total.keys() <= written:
+            ledger.cannot_judge("a residual connection through other parts", sublayer.place)
+        elif fault and ledger.unknown_parts:
             ledger.not_run[sublayer.requirement] = "the stream passes a part of no known kind"
         elif fault == "norm-missing":
             choice = "sublayer_norms", "absent"
@@ -143,10 +151,22 @@ def judge_wiring(stack: Sequence[Sublayer], ledger: Ledger) -> None:
         else:
             ledger.holds(sublayer.requirement)
         if sublayer.has_residual:
-            ledger.chooses("residual_multiplier", abs(sublayer.multiplier))
-        if sublayer.multiplier < 0:
-            message = f"the {sublayer.role} is subtracted from the stream"
-            ledger.differs(sublayer.requirement, message, sublayer.place)
+            _judge_multiplier(sublayer, ledger)
+
+
+def _judge_multiplier(sublayer: Sublayer, ledger: Ledger) -> None:
+    requirement, multiplier, place = sublayer.requirement, sublayer.multiplier, sublayer.place
+    if multiplier < 0:
+        ledger.differs(requirement, f"the {sublayer.role} is subtracted from the stream", place)
+    elif sublayer.is_parallel and (sublayer.carried, multiplier) == (2, 0.5):
+        message = "a parallel block adds the stream to itself"
+        ledger.breaks(requirement, message, place, "stream-added-twice")
+    elif multiplier == 1:
+        ledger.chooses("residual_multiplier", multiplier)
+    else:
+        message = f"the residual multiplier of the {sublayer.role} is {multiplier:.4g}"
+        choice = "residual_multiplier", multiplier
+        ledger.differs(requirement, message, place, choice=choice, constant=multiplier)
 
 
 def _fault(sublayer: Sublayer, earlier: Sequence[Sublayer]) -> tuple[str, str]:

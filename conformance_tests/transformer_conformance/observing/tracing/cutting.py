@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from transformer_conformance.observing.tracing.bypasses import with_bypasses_merged
 from transformer_conformance.observing.tracing.graph import Graph, Node, View, ancestors, in_order
 from transformer_conformance.observing.tracing.norm_search import find_norms, is_close, noise
 from transformer_conformance.observing.tracing.stretch import NotReplayable, Stretch
@@ -20,9 +21,8 @@ class Cut:
         self.lookups, self.vectors = flow.lookups, flow.vectors
         returned = [v for v in graph.results if v and v.node.is_live and v.dtype.is_floating_point]
         used = ancestors(view.node for view in returned)
-        self.taps = {node: tap for node, tap in flow.taps.items() if node in used}
-        self.unused_taps = [tap for node, tap in flow.taps.items() if node not in used]
-        """Those that ran, and whose results went nowhere."""
+        taps = with_bypasses_merged(flow.taps, readers_of(graph.nodes))
+        self.taps = {node: tap for node, tap in taps.items() if node in used}
         self.sources = {node: node.view for node in flow.vectors}
         self.sources |= {node: made.output for node, made in (flow.lookups | self.taps).items()}
         self.outputs = self._final(returned)
@@ -102,13 +102,26 @@ class Cut:
                 found.add(node)
         return found
 
+    def _joins_cores(self, node: Node) -> bool:
+        """Whether it is the norm of a core's output, or a sum of cores with nothing in common.
+
+        The terms of a mixture of experts share their router, and so make one core.
+        """
+        if node in self.norms:
+            return True
+        sizes = [len(operand.value) for operand in node.live_operands]
+        if len(sizes) < 2 or set(sizes) != {len(node.value)} or not _is_linear(node):
+            return False
+        read = [ancestors([x], self._operands) & self.sources.keys() for x in node.live_operands]
+        return not set.intersection(*read)
+
     def _descend(self, end: View) -> Iterator[View]:
         """Walks back from `end` through sums and norms, and gives the cores that it meets."""
         waiting = [end]
         while waiting:
             view = waiting.pop()
             node = view.node
-            if node not in self._linear and (view is end or not _is_plain_sum(node)):
+            if node not in self._linear and (view is end or not self._joins_cores(node)):
                 yield view if view.size == node.view.size else node.view
                 continue
             self._stream[node] = self._stream.get(node, 0) + 1
@@ -116,12 +129,6 @@ class Cut:
                 continue
             reads = self.norms[node].inputs if node in self.norms else node.step.reads
             waiting += {read.node: read for read in reads if read.node.is_live}.values()
-
-
-def _is_plain_sum(node: Node) -> bool:
-    """Whether it adds up whole arrays, such as the outputs of two cores."""
-    sizes = [len(operand.value) for operand in node.live_operands]
-    return len(sizes) > 1 and set(sizes) == {len(node.value)} and _is_linear(node)
 
 
 def _is_linear(node: Node) -> bool:

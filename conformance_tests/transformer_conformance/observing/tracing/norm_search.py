@@ -22,7 +22,9 @@ def find_norms(
         division = _from_origin(node, origins)
         if division and norms.keys().isdisjoint(division.nodes) and _forgets_scale(division):
             entry = _before_centring(division, origins, readers, ends)
-            output = _after_gain_and_bias(node, entry.width, readers, ends)
+            output = _after_gain_and_bias(
+                node, entry.width, bool(division.parameters), readers, ends
+            )
             norms[output] = between(entry, output.view)
     return norms
 
@@ -59,8 +61,10 @@ def _from_origin(node: Node, origins: Mapping[Node, Node | None]) -> Stretch | N
     steps = (other.step for other in sorted(inside - {origin}, key=lambda n: -n.order))
     views = [view for step in steps if step for view in step.reads if view.node is origin]
     whole = [v for v in views if v.size == node.view.size and v.dtype.is_floating_point]
-    is_repeated = whole and any(n > 1 and not s for n, s in zip(whole[0].shape, whole[0].stride))
-    return between(whole[0], node.view) if whole and not is_repeated else None
+    if not whole:
+        return None
+    is_repeated = any(n > 1 and not s for n, s in zip(whole[0].shape, whole[0].stride, strict=True))
+    return None if is_repeated else between(whole[0], node.view)
 
 
 def _forgets_scale(stretch: Stretch) -> bool:
@@ -95,7 +99,9 @@ def _before_centring(
     return entry
 
 
-def _after_gain_and_bias(node: Node, width: int, readers: Readers, ends: Collection[Node]) -> Node:
+def _after_gain_and_bias(
+    node: Node, width: int, has_gain: bool, readers: Readers, ends: Collection[Node]
+) -> Node:
     """The last of the following nodes that only scale or shift it by a small parameter."""
     last = node
     while node not in ends and len(readers[node]) == 1:
@@ -111,6 +117,15 @@ def _after_gain_and_bias(node: Node, width: int, readers: Readers, ends: Collect
             break
         if any(len(constant.value) >= node.view.size > width for constant in stretch.constants):
             break  # A table of positions.
+        if stretch.parameters and not _shifts(stretch, x):
+            if has_gain:
+                break  # A second gain belongs to the residual sum.
+            has_gain = True
         if stretch.parameters or is_close(gain, torch.full_like(gain, math.sqrt(width)), 1e-6):
             last = node
     return last
+
+
+def _shifts(stretch: Stretch, x: Tensor) -> bool:
+    varied = {p: 1 + torch.rand(len(p.value), dtype=torch.float64) for p in stretch.parameters}
+    return bool(stretch(0 * x, parameters=varied).any())
