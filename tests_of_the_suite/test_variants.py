@@ -51,7 +51,7 @@ SHOWS_IN = {
     **{name: ["rotary"] for name in ("rotary_direction", "rotary_fraction", "rotary_gain")},
     **{name: ["relative_bias"] for name in ("bias_buckets", "bias_reach")},
     **{name: ["rotary_attention"] for name in ("attention_sinks", "output_gate")},
-    **{name: ["latent_attention"] for name in ("query_latent", "score_multiplier")},
+    "query_latent": ["latent_attention"],
     **{name: ["rotary_decoder"] for name in ("block_layout", "block_norms", "embedding_scale")},
     **{n: ["rotary_decoder"] for n in ("residual_multiplier", "logit_multiplier", "logit_cap")},
     **{n: ["mixture_of_experts"] for n in ("active_experts", "router_scores", "expert_weights")},
@@ -76,6 +76,7 @@ SHOWS_TOGETHER = [
     ("rate_schedule", {"rate_decay": "linear", "final_rate": 0.1, "initial_rate": 0.1}),
 ]
 NEED_DECLARING = [
+    ("latent_attention", {"score_multiplier": 1.87}),
     ("rotary_decoder", {"embedding_multiplier": 12.0, "residual_multiplier": 0.22}),
     ("rotary_decoder", {**SCALED, "rotary_scaling": "llama3", "rotary_fraction": 0.5}),
     ("mixture_of_experts", {"expert_capacity": "limited"}),
@@ -90,7 +91,7 @@ SHOWS_IN_BINDING = (
 """`test_binding.py` and `test_recurrent.py` try these."""
 NUMBERS = {"norm_eps": [1e-5, 2.5e-4, 1e-12, 0.0], "rate_factor": [2.0, 0.7]}
 NUMBERS["rotary_base"] = [500_000.0, 1000.0]
-NUMBERS |= {"rotary_fraction": [0.25], "rotary_gain": [1.2], "score_multiplier": [1.87]}
+NUMBERS |= {"rotary_fraction": [0.25], "rotary_gain": [1.2]}
 NUMBERS |= {"residual_multiplier": [0.22], "logit_multiplier": [0.125], "logit_cap": [30.0]}
 NUMBERS |= {"routed_multiplier": [2.5], "initial_rate": [0.1], "final_rate": [0.1]}
 

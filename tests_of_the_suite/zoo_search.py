@@ -42,11 +42,11 @@ def search(o, model, sentence, limit, beam, alpha):
         if o.fault == "ties reversed":
             options.reverse()
         options.sort(key=lambda option: -option[1])
-        width = {"pool": 2 * beam, "top_k_ends": beam, "shrinking": beam - len(done)}[o.beam_step]
+        width = {"pool": 2 * beam, "shrinking": beam - len(done)}.get(o.beam_step, beam)
         counted = length - (o.fault == "END not counted")
         ended = [(t[:-1], s / penalty(counted)) for t, s in options[:width] if t[-1] == END]
         done = ended or done if o.fault == "finished forgotten" else done + ended
-        pool = options[: width if o.beam_step == "shrinking" else 2 * beam]
+        pool = options[: width if o.beam_step in ("shrinking", "top_k") else 2 * beam]
         live = [(t, s) for t, s in pool if t[-1] != END or o.fault == "finished go on"][:beam]
         if not live or (o.fault == "stops at k" and len(done) >= beam):
             break

@@ -56,9 +56,13 @@ def mix(gates: Float[Array, "*batch length experts"], outputs: Sequence[States])
     return sum(weighted[1:], weighted[0])
 
 
+def expert(weights: Weights, x: States) -> States:
+    return gated_feed_forward(weights, x)
+
+
 def shared_expert(weights: Weights, x: States) -> States:
     """Every token passes through it. Qwen2-MoE gates it by sigmoid(x W_s)."""
-    output = gated_feed_forward(scope(weights, "shared"), x)
+    output = expert(scope(weights, "shared"), x)
     return sigmoid(project(weights, "s", x)) * output if "w_s" in weights else output
 
 
@@ -66,7 +70,7 @@ def mixture_of_experts(weights: Weights, x: States, k: int) -> States:
     """Shazeer et al., 2017, in Mixtral's form, with DeepSeek's bias and shared expert if given."""
     logits = project(weights, "r", x)
     gates = route(logits, k, lambda scores: scores + weights.get("choice_bias", 0.0))
-    each = [gated_feed_forward(scope(weights, f"experts.{e}"), x) for e in range(logits.shape[-1])]
+    each = [expert(scope(weights, f"experts.{e}"), x) for e in range(logits.shape[-1])]
     routed = mix(gates, each)
     return routed + shared_expert(weights, x) if scope(weights, "shared") else routed
 

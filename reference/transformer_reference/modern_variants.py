@@ -89,6 +89,8 @@ def _replacements(name: str, value: Choice, choices: Choices) -> list[Replacemen
             return [("to_logits", _times(factor))]
         case "logit_cap", cap:
             return [("predict", lambda ref, paper, *args: ref.soft_cap(paper(*args), cap))]
+        case "expert_network", _:
+            return [("expert", _other("feed_forward"))]
         case "router_scores", _:
             return [("affinities", _other("sigmoid"))]
         case "expert_weights", _:

@@ -91,7 +91,8 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
         case "length_penalty", _:
             return [("length_penalty", lambda ref, paper, length, alpha: length**alpha)]
         case "beam_step", rule:
-            return [("beam_step", _top_k_ends if rule == "top_k_ends" else _shrinking)]
+            step = _top_k_ends if rule == "top_k_ends" else partial(_top_k, rule == "shrinking")
+            return [("beam_step", step)]
         case "cell", _:
             return [("lstm_cell", lambda ref, paper, *args: ref.gru_cell(*args))]
         case "cell_bias", _:
@@ -211,8 +212,7 @@ def _top_k_ends(
     return paper(predict, live, finished, beam)[0], finished + ended
 
 
-def _shrinking(
-    ref: Reference, paper: Function, predict: Predict, live: Beam, finished: Beam, beam: int
-) -> tuple[Beam, Beam]:
-    kept = ref.best_extensions(predict, live, beam - len(finished))
+def _top_k(shrinks: bool, ref: Reference, paper: Function, *args: Any) -> tuple[Beam, Beam]:
+    predict, live, finished, beam = args
+    kept = ref.best_extensions(predict, live, beam - len(finished) if shrinks else beam)
     return [h for h in kept if not h.ended], finished + [h for h in kept if h.ended]

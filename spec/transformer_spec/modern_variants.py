@@ -129,6 +129,11 @@ _BLOCKS = (
 
 _EXPERTS = (
     choice(
+        "expert_network",
+        "What each expert is.",
+        {"gated": "a gated feed-forward network", "plain": "the paper's, with two matrices"},
+    ),
+    choice(
         "active_experts",
         "How many experts each token is sent to.",
         {str(k): f"the best {k}" for k in (2, 1, 3, 4, 5, 6, 7, 8)},

@@ -42,8 +42,10 @@ def parameters(
         return {name: Parameter(other if own.get(name) == other else usual)}
 
     def expert(name: str) -> dict[str, Parameter]:
-        sized = replace(config, d_ff=size(f"{name}.w_g", -1, config.d_ff))
-        return part(name, "gated_feed_forward", sized)
+        first, of = (
+            ("w_1", "feed_forward") if "experts.0.w_1" in own else ("w_g", "gated_feed_forward")
+        )
+        return part(name, of, replace(config, d_ff=size(f"{name}.{first}", -1, config.d_ff)))
 
     def sublayer(name: str, of: str) -> dict[str, Parameter]:
         bare = {key: p for key, p in part(name, of).items() if ".norm." not in key}

@@ -167,7 +167,13 @@ _ALL = (
             "pool": "any END among the top 2k finishes; the best k others live",
             "top_k_ends": "only an END among the top k finishes; the best k others live",
             "shrinking": "the top k are kept, and each END takes a place for good",
+            "top_k": "the top k are kept, and each END takes a place for one step",
         },
+    ),
+    choice(
+        "fixed_alpha",
+        "The exponent of the length penalty, in a search that cannot be given one.",
+        {"none": "it takes α", "0": "no penalty", **{a: f"α = {a}" for a in ("1", "0.6", "0.7")}},
     ),
     choice("cell", "The recurrent cell.", {"lstm": "four gates and a cell", "gru": "three gates"}),
     choice(

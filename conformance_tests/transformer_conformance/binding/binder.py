@@ -12,9 +12,10 @@ from transformer_conformance.binding.arrangement import Arrangement
 from transformer_conformance.binding.attempts import Binding, Failures, NoComponent, builds
 from transformer_conformance.binding.attending import attending_inputs, bind_attending
 from transformer_conformance.binding.hints import Fixed
+from transformer_conformance.binding.lone.kinds import LONE_BINDERS, is_stepped
 from transformer_conformance.binding.loss import bind_loss
 from transformer_conformance.binding.model import bind_model
-from transformer_conformance.binding.others import bind_adam, bind_average, bind_bleu
+from transformer_conformance.binding.others import bind_average, bind_bleu
 from transformer_conformance.binding.pins import SKIP, Pin, read_pin
 from transformer_conformance.binding.pointwise import WITHIN_A_MODEL, bind_pointwise
 from transformer_conformance.binding.positions import bind_causal_mask, bind_positions
@@ -57,7 +58,6 @@ _BINDERS: dict[str, Callable[[Subject], Binding]] = {
     "transformer": bind_model,
     "label_smoothed_loss": bind_loss,
     "learning_rate": bind_schedule,
-    "adam": bind_adam,
     "beam_search": bind_search,
     "checkpoint_average": bind_average,
     "bleu": bind_bleu,
@@ -66,6 +66,7 @@ _BINDERS: dict[str, Callable[[Subject], Binding]] = {
     ALIGNING: bind_alignment,
     "bahdanau": bind_decoder,
     "luong": bind_decoder,
+    **LONE_BINDERS,
 }
 
 _OTHER_LIBRARIES = {"tensorflow", "haiku", "equinox", "mxnet", "paddle", "mlx"}
@@ -156,7 +157,7 @@ class Binder:
         suggested = suggested_kind(definition, self._all)
         if suggested and suggested not in RECOGNISED:
             return suggested
-        if not suggested and not definition.takes_input:
+        if not suggested and not (definition.takes_input or is_stepped(definition)):
             self._why_not[definition] = "no check ran it"
             return None
         if not suggested and (effect := first_effect(definition, _is_setting)):
@@ -251,6 +252,7 @@ class Binder:
             parts=partial(self._parts_beside, definition) if kind == ATTENDING else dict,
             configs=[d for d in self._all if d.is_configuration],
             users=[d for d in self.users(definition) if d.is_class or d.takes_input],
+            neighbours=[d for d in self._all if d.file == definition.file and d is not definition],
             held=self._held,
             arrangements=self._arrangements,
         )

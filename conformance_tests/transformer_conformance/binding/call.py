@@ -91,6 +91,9 @@ class Call:
                 given[name] = natives[id(arrays[role])]
             elif role == "segments":
                 given[name] = 0 * natives[id(arrays["query"])]
+            elif role == "sinks":  # So low that they take no weight.
+                dtype = DTYPES[library.dtype_name(query := arrays["query"])]
+                given[name] = library.array(np.full(query.shape[1], -1e4), dtype)
             elif role == "mask":
                 given[name] = self._mask(built, name, arrays, masks.get(name))
             elif role in ("causal", "need_weights"):

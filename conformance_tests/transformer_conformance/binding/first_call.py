@@ -59,6 +59,8 @@ def _evident_role(subject: Subject, parameter: Parameter, first: bool) -> Value 
         return "mask"
     if hints.matches(hints.SEGMENTS, name) and parameter.default is Parameter.empty:
         return "segments"
+    if hints.matches(hints.SINKS, name) and parameter.default is Parameter.empty:
+        return "sinks"
     if name == "deterministic":
         return hints.Fixed(True)
     if hints.matches(hints.TRAINING, name):

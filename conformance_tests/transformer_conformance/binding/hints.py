@@ -84,6 +84,33 @@ _FOR_KIND: dict[str, list[tuple[str, tuple[str, ...]]]] = {
         (r"(?!.*(warm|max|total|last)).*\b(steps?|it|iter\w*|epoch|t|i|x)\b.*", ("step",)),
         (r"(?!.*warm).*(factor|mul|scale).*|(init|base|initial) (lr|rate)|lr|k", ("one",)),
     ],
+    "rate_schedule": [
+        (r".*\b(optim\w*|opt)", ("optimizer",)),
+        (r".*warm.*\b(ratio|frac\w*|pct|prop\w*)", ("warmup_share",)),
+        (r".*warm ?up(?!.*\b(lr|rate|factor)).*", ("warmup",)),
+        (r".*\b(min|final|end)\b.*\b(ratio|frac\w*|factor|scale)", ("floor_share",)),
+        (r"(min|final|end) (lr|learning rate)|(lr|eta) (min|final|end)", ("floor",)),
+        (r"((max|peak|base) )?(lr|learning rate)|lr (max|peak)", ("peak",)),
+        (r".*decay (steps|iters)", ("total", "decay_steps")),
+        (r".*\b(max|total|num|n|train\w*)\b.*\b(steps|iter\w*|epochs)|total|t max", ("total",)),
+        (r"((cur\w*|global) )?(step|it|iter\w*|epoch|t|i)( num)?", ("step",)),
+        (r".*", ()),
+    ],
+    "mixture_of_experts": [
+        (r".*\bshared experts", ("one",)),
+        (r"(\w+ )*(top ?k|k)|.*(activ\w+|per tok\w*|selected)( experts?)?", ("active_experts",)),
+        (r"(\w+ )*experts?( (num|count))?|n exp", ("experts",)),
+        (r".*\bgroups?\b.*|.*(capacity|factor|scale)", ()),
+    ],
+    "rotary": [
+        (r".*\b(orig\w*|old)\b.*", ()),
+        (rf"({_N} ?)?heads?", ("heads",)),
+        (r".*\b(max|seq\w*|context|block|positions)\b.*|length|end|seqlen", ("max_length",)),
+        (rf"d ?k|.*\b(head|rotary|rope)\b.*\b{_WIDTH}|d head", ("d_k",)),
+        (rf"(.* )?({_WIDTH}|model|embd)", ("d_model", "d_k")),
+        (r"device", ("device",)),
+        (r".*", ()),
+    ],
     "causal_mask": [
         (r"size|sz|n|t|l|s|dim|.*\b(len|length|queries|keys)|(?!batch).* size", ("length",))
     ],
@@ -99,6 +126,7 @@ _GUESSES: dict[str, tuple[str, ...]] = {
     "layer_norm": ("d_model", "shape"),
     "rms_norm": ("d_model", "shape"),
     "feed_forward": ("d_model", "d_ff"),
+    "mixture_of_experts": ("d_model", "d_ff", "experts", "active_experts"),
     "embedding": ("d_model", "vocab_size"),
     "positional_encoding": ("d_model", "max_length"),
     "dropout": ("dropout",),
@@ -214,6 +242,7 @@ QUERY_MASK = r"(non ?pad|query|q) mask"
 CAUSAL = r".*causal.*|(is |use |apply )?mask(ed|ing)?( future)?|look ?ahead"
 NEED_WEIGHTS = r"(need|return|output|ret) (weights?|att\w*)( \w+)?"
 SEGMENTS = r".*\b(seg|segments?|token type)\b.*"
+SINKS = r"(\w+ )?sinks?( (logits?|bias))?"
 TRAINING = r"(is )?train(ing)?"
 
 

@@ -1,4 +1,4 @@
-"""The arguments through which a kernel takes a scale, a cap, slopes, a window or grouped heads."""
+"""The arguments through which a kernel takes a scale, a cap, slopes, a window, sinks or groups."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,6 +17,7 @@ _NAMES = {
     "softcap": r"(\w+ )*soft ?cap(ping)?",
     "slopes": r"(alibi )?slopes",
     "window": r"(sliding |local )?window( size)?",
+    "sinks": hints.SINKS,
     "grouped": r"(enable|use) gqa",
 }
 _GROUPS = r"\b(kv heads?|heads? (kv|k)|n rep|repeat kv|gqa|groups?)\b"
@@ -33,6 +34,8 @@ def kernel_features(bench: Bench, call: Call, causal: bool) -> dict[str, Carrier
             unset = p.default is None or (feature != "scale" and p.default is not p.empty)
             if unset and p.name not in call.roles and hints.matches(pattern, p.name):
                 found[feature] = p.name, lambda value: value
+    for name in (name for name, role in call.roles.items() if role == "sinks"):
+        found["sinks"] = name, lambda value: value
     if "window" in found:
         ways: list[Carrier] = [(found["window"][0], way) for way in _WINDOWS]
         flags = {"causal": causal}

@@ -50,14 +50,12 @@ def bind_modern(
     read = _decoder if component == "rotary_decoder" else _gated
 
     first = read(_order(bench, attempt.call), bench, False)
-    swapped = next(
-        (
-            s
-            for s in (False, True)
-            if _up_is_linear(attempt, bench, read(_order(bench, attempt.call), bench, s))
-        ),
-        False,
-    )
+
+    def fits(swapped: bool) -> bool:
+        own = read(_order(bench, attempt.call), bench, swapped)
+        return up_is_linear(attempt, bench, lambda arrays: _arranged(own, arrays, bench.config))
+
+    swapped = next(filter(fits, (False, True)), False)
 
     @cache
     def names(layers: int) -> Names:
@@ -163,10 +161,12 @@ def _arranged(names: Names, own: Mapping[str, Array], config: Config) -> dict[st
     return found
 
 
-def _up_is_linear(attempt: Attempt, bench: Bench, names: Names) -> bool:
+def up_is_linear(
+    attempt: Attempt, bench: Bench, named: Callable[[Mapping[str, Array]], Mapping[str, Array]]
+) -> bool:
     """Negating W_u and W_d together changes nothing. With the gate in place of W_u, it does."""
     negated = {name: x.copy() for name, x in bench.weights.items()}
-    for name, view in _arranged(names, negated, bench.config).items():
+    for name, view in named(negated).items():
         view *= -1 if name.endswith(("w_u", "b_u", "w_d")) else 1
     before = bench.run(attempt.call)
     with bench.loaded(negated):

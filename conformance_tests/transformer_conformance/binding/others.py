@@ -1,8 +1,7 @@
-"""BLEU, Adam and checkpoint averaging, in the few ways in which code commonly offers them."""
+"""BLEU and checkpoint averaging, in the few ways in which code commonly offers them."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from transformer_conformance.binding import hints
 from transformer_conformance.binding.attempts import Binding
 from transformer_conformance.binding.entries import entry_for
 from transformer_conformance.binding.hints import Fixed
-from transformer_conformance.binding.recipe import PROBE, Recipe, Subject, parameters_of
+from transformer_conformance.binding.recipe import PROBE, Recipe, Subject
 from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.records.dtypes import FLOAT32
 from transformer_conformance.records.exceptions import Raised, Uninformative, Unverifiable
@@ -84,33 +83,3 @@ def bind_average(subject: Subject) -> Binding:
         return "w" in make([{"w": subject.library.array(np.ones(2), FLOAT32)} for _ in range(2)])
 
     return _first(subject, "checkpoint_average", iter([("a list of dictionaries", make, works)]))
-
-
-def bind_adam(subject: Subject) -> Binding:
-    paper = {"betas": (0.9, 0.98), "beta ?1|b1": 0.9, "beta ?2|b2": 0.98, "eps|epsilon": 1e-9}
-
-    def make(parameter: Any, gradients: Any, rates: Any) -> Any:
-        parameter = parameter.clone().requires_grad_()
-        first, *rest = parameters_of(subject.load(subject.sizes(PROBE, set(), {})))
-        given = {
-            p.name: v
-            for p in rest
-            for name, v in {**paper, "lr": rates[0]}.items()
-            if hints.matches(name, p.name)
-        }
-        arguments = {
-            name: Fixed(value) for name, value in {first.name: [parameter], **given}.items()
-        }
-        built = Recipe(subject, arguments).build(PROBE)
-        for gradient, rate in zip(gradients, rates, strict=True):
-            parameter.grad, built.module.param_groups[0]["lr"] = gradient.clone(), rate
-            replace(built, function=built.module.step).call({}, {})
-        return parameter.detach()
-
-    def works() -> bool:
-        ones = subject.library.array(np.ones(2), FLOAT32)
-        return bool((make(ones, [ones], [0.1]) != ones).all())
-
-    return _first(
-        subject, "adam", iter([("as a PyTorch optimiser, given the paper's settings", make, works)])
-    )

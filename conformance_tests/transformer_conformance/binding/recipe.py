@@ -53,6 +53,8 @@ class Subject:
     """The target's configuration classes."""
     users: Sequence[Definition] = ()
     """The target's definitions that are built from it."""
+    neighbours: Sequence[Definition] = ()
+    """The other definitions of its file."""
     held: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The only sizes of some axes."""
     arrangements: dict[tuple[str, ...], Arrangement] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from transformer_conformance.binding.attending import attending_inputs
 from transformer_conformance.binding.bench import FIRST_WORD, LENGTH, Bench
 from transformer_conformance.binding.call import SEQUENCES, Call
 from transformer_conformance.binding.grouping import Mismatch
+from transformer_conformance.binding.lone.kinds import LONE_PROBES
 from transformer_conformance.binding.model import join_stages
 from transformer_conformance.binding.modern import is_gated
 from transformer_conformance.binding.positions import shows_causal_mask, shows_positions
@@ -86,6 +87,7 @@ def _attention(call: Call, bench: Bench) -> str | None:
         other = bench.run(call, {**arrays, role: 2 * arrays[role]})
         if bench.same(output, other) or bench.same(2 * output, other):
             return None
+    bench.cross = True
     return ATTENDING if _mixes_positions(call, bench, "key") else None
 
 
@@ -158,6 +160,7 @@ def _on_states(test: Test) -> Callable[[Failures], str | None]:
 
 
 _PROBES: dict[str, Callable[[Failures], str | None]] = {
+    **LONE_PROBES,
     ATTENDING: lambda failures: _first(attempts(failures, attending_inputs, 3), _attention),
     "feed_forward": _on_states(_feed_forward),
     "layer_norm": _on_states(_norm),

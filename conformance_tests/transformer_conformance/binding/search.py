@@ -187,7 +187,7 @@ def _binding(way: _Way) -> Binding:
         "beam_search",
         make,
         f"{way.method or 'a function'}, on a made-up model",
-        unmatched="" if free else f"only two laws ran, as its length penalty is fixed; {_ADVICE}",
+        settled={} if free else {"fixed_alpha": "0"},  # The checks measure which it is.
         tentative=f"it finds other hypotheses than the spec's search, in no known way; {_ADVICE}",
     )
     return Binding(entry, recipe)

@@ -17,6 +17,8 @@ _CONSTANTS = {
     "zero": 0.0,
     "one": 1,
     "ratio": 4,
+    "experts": 4,
+    "active_experts": 2,
     "last_axis": -1,
 }
 _SECTION = r"(model|transformer|encoder|decoder|attention|arch\w*|net|data|train\w*)( config)?"

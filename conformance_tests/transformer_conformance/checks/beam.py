@@ -41,9 +41,14 @@ def _draw_task(trial: Trial) -> Task:
     depth = None if draw.directed("endless", False) else draw.size("depth", 7, 2)
     words, spread = draw.size("words", 5, 2), draw.directed("spread", 1.5)
     model = ToyModel(int(trial.rng.integers(2**32)), words, depth, spread)
-    return Task(
-        model, lengths, draw.pick("beam", [2, 3, 4, 1]), draw.pick("alpha", [0.6, 0.0, 1.0, 2.0])
-    )
+    beam, fixed = draw.pick("beam", [2, 3, 4, 1]), _fixed_alpha(trial.choices)
+    return Task(model, lengths, beam, draw.pick("alpha", fixed or [0.6, 0.0, 1.0, 2.0]))
+
+
+def _fixed_alpha(choices: Choices) -> list[float]:
+    """The one exponent that the search has, or nothing if it takes any."""
+    alpha = choices.get("fixed_alpha", "none")
+    return [] if alpha == "none" else [float(alpha)]
 
 
 def _search(trial: Trial, task: Task, sentences: Sequence[int] | None = None) -> list[Result]:
@@ -84,12 +89,25 @@ def _violation(trial: Trial, task: Task, sentence: int, message: str, detail: st
 
 
 def _finds(message: str, exact: bool, trial: Trial) -> None:
-    task = _draw_task(trial)
+    task, has_no_penalty = _draw_task(trial), _fixed_alpha(trial.choices) == [0]
     for sentence, (tokens, _) in enumerate(_search(trial, task)):
         answers = _answers(trial.oracle.reference, task, sentence)
-        if tokens not in answers[-1 if exact else 0 :]:
+        if tokens not in answers[-1 if exact or has_no_penalty else 0 :]:
             detail = f"got {list(tokens)}, expected {list(answers[-1])}"
-            raise _violation(trial, task, sentence, message, detail)
+            error = _violation(trial, task, sentence, message, detail)
+            if (
+                isinstance(error, Violation)
+                and has_no_penalty
+                and _is_hasty(task, sentence, tokens)
+            ):
+                error.fault = "stops-early"
+            raise error
+
+
+def _is_hasty(task: Task, sentence: int, tokens: Tokens) -> bool:
+    """Whether stopping too soon explains it. The kinds of step are hard to tell apart here."""
+    steps = (reference_for({"beam_step": step}) for step in VARIANTS["beam_step"].values)
+    return any(tokens in _answers(ref, task, sentence)[:-1] for ref in steps)
 
 
 def _score_error(ref: Reference, task: Task, sentence: int, result: Result) -> str | None:
@@ -177,15 +195,16 @@ def _observe(make_trial: Callable[[Regime], Trial]) -> Choices:
         for sentence, result in enumerate(_search(trial, task))
     ]
     start = {name: trials[0].expected.get(name, VARIANTS[name].default) for name in _VARIANTS}
-    product = itertools.product(*(VARIANTS[name].values for name in _VARIANTS))
-    options: list[Choices] = [
-        start,
-        *(dict(zip(_VARIANTS, values, strict=True)) for values in product),
-    ]
+    values = {name: list(VARIANTS[name].values) for name in _VARIANTS}
+    if _fixed_alpha(trials[0].choices):
+        values["fixed_alpha"] = list(VARIANTS["fixed_alpha"].values)[1:]
+    product = itertools.product(*values.values())
+    options: list[Choices] = [start, *(dict(zip(values, each, strict=True)) for each in product)]
     for first, choices in itertools.product((-1, 0), options):
-        ref = reference_for(choices)
+        ref, fixed = reference_for(choices), _fixed_alpha(choices)
         if all(
-            result[0] in _answers(ref, task, sentence)[first:]
+            result[0]
+            in _answers(ref, replace(task, alpha=[*fixed, task.alpha][0]), sentence)[first:]
             and not _score_error(ref, task, sentence, result)
             for task, sentence, result in seen
         ):

@@ -71,6 +71,23 @@ def _token_is_independent(trial: Trial) -> None:
         trial.require_law(alone, together[None, None, index, index], trial.run(alone), message)
 
 
+def _network(candidate: Candidate) -> Choices:
+    names = candidate.parameter_names
+    if "experts.0.w_1" not in names:
+        return {}
+    shared = "gated" if "w_s" in names else "present" if "shared.w_1" in names else "absent"
+    bias = "present" if {"experts.0.b_1", "experts.0.b_2"} <= {*names} else "absent"
+    return {"expert_network": "plain", "feed_forward_bias": bias, "shared_expert": shared}
+
+
+def _search(network: str, activation: str) -> Search:
+    def need(candidate: Candidate, choices: Choices) -> str | None:
+        return None if choices.get("expert_network", "gated") == network else f"is not {network}"
+
+    variants = ["active_experts", "router_scores", "expert_weights", activation]
+    return Search([*variants, "routed_multiplier"], [_MANY, {**_FEW, "spread": [4]}], [need])
+
+
 def _no_capacity(candidate: Candidate, choices: Choices) -> str | None:
     return "a capacity is declared" if choices.get("expert_capacity") == "limited" else None
 
@@ -87,7 +104,6 @@ def _draw_router_logits(trial: Trial) -> Case:
 _MANY: Regime = {**DISTINCT, "batch": [3], "length": [5]}
 _FEW: Regime = {**DISTINCT, "batch": [1], "length": [2]}
 _SEVERAL_CHOICES: Regime = {"tokens": [9], "experts": [5], "k": [2, 3]}
-_ROUTING = ("active_experts", "router_scores", "expert_weights", "gate_activation")
 
 COMPONENTS = [
     Component(
@@ -98,7 +114,8 @@ COMPONENTS = [
         parts=("gated_feed_forward",),
         fit=lambda candidate, config: config,
         evident=general.declared("expert_groups", "kept_groups", "expert_capacity"),
-        searches=[Search([*_ROUTING, "routed_multiplier"], [_MANY, {**_FEW, "spread": [4]}])],
+        structure=_network,
+        searches=[_search("gated", "gate_activation"), _search("plain", "activation")],
         checks=[
             general.PARAMETERS,
             *general.CALLS[:3],

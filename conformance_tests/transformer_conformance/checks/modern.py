@@ -101,10 +101,13 @@ def _latent_attention(ref: Reference, case: Case, choices: Choices) -> Any:
 
 _GROUPED: Regime = {**TURNED, "heads": [2], "group": [2], "layers": [1], "padding": ["none"]}
 _DEEP: Regime = {**DISTINCT, "heads": [2], "layers": [2]}
-_PROBES = [_GROUPED, {**_GROUPED, "scale": ["tiny"]}, {**_GROUPED, "length": [30]}]
+_LONG_AND_WIDER: Regime = {"length": [30], "heads": [3], "d_model": [13]}
+"""A second width tells a factor of √d_model from a constant."""
+_PROBES = [_GROUPED, {**_GROUPED, "scale": ["tiny"]}, {**_GROUPED, **_LONG_AND_WIDER}]
 _OF_ATTENTION = ("rotary_pairs", "rms_gain", "rotary_base", "norm_eps")
 _OF_BLOCKS = ("gate_activation", "block_layout", "embedding_scale")
-_MULTIPLIERS = ("residual_multiplier", "logit_multiplier", "logit_cap")
+_MULTIPLIERS = ("logit_multiplier", "residual_multiplier", "logit_cap")
+"""They are fitted before eps, which could otherwise stand in for part of a multiplier."""
 _OF_EACH_POSITION = (general.PARAMETERS, *general.CALLS, general.EQUIVARIANT, general.LEARNS)
 _INSIDE_ATTENTION = ("softmax", "causal_mask", "attention", "rotary", "rms_norm")
 
@@ -173,8 +176,9 @@ COMPONENTS = [
         fields=("d_model", "heads"),
         parts=_INSIDE_ATTENTION,
         fit=_fit,
-        evident=general.declared(*ROTARY_VARIANTS),
-        searches=[Search(["score_multiplier", *_OF_ATTENTION], _PROBES)],
+        # A fitted multiplier would pass off any wrong scale as a variant.
+        evident=general.declared(*ROTARY_VARIANTS, "score_multiplier"),
+        searches=[Search(_OF_ATTENTION, _PROBES)],
         checks=_attention_checks("MLA-1"),
     ),
     Component(
@@ -190,7 +194,7 @@ COMPONENTS = [
         structure=lambda candidate: {"stacks": "decoder_only", **_norms(candidate)},
         implied=("stacks",),
         evident=general.declared(*ROTARY_VARIANTS, "embedding_multiplier"),
-        searches=[Search(["head_norm_order", *_OF_BLOCKS, *_OF_ATTENTION, *_MULTIPLIERS], _PROBES)],
+        searches=[Search(["head_norm_order", *_OF_BLOCKS, *_MULTIPLIERS, *_OF_ATTENTION], _PROBES)],
         checks=[
             general.PARAMETERS,
             *general.CALLS,

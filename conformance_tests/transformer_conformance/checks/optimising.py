@@ -17,6 +17,8 @@ from transformer_spec.variants import Choices
 
 _PEAK = 6e-4
 """Always the same, so that a fixed floor is a fixed share of it."""
+_HIGHEST_END = 0.5
+"""A last rate above this share of the peak may be that of a cosine that has come back up."""
 _MOMENTS = (0.0, 0.5, 0.9, 1.0, 1.1, 1.25, 1.5, 1.75, 2.0)
 """The warm-up runs from 0 to 1, and the decay from 1 to 2."""
 
@@ -65,7 +67,10 @@ def _measure_ends(make_trial: Callable[[Regime], Trial]) -> Choices:
         rounded = [float(f"{got / _PEAK:.{digits}g}") for digits in range(1, 8)]
         for share in (trial.expected.get(name, 0.0), 0.0, *rounded):
             budget = Oracle(_rate, {**trial.choices, name: share}).output_budget(case, trial.dtype)
-            if 0 <= float(share) < 1 and budget.worst({OUTPUT: got}).units <= budget.allowed:
+            if (
+                0 <= float(share) <= _HIGHEST_END
+                and budget.worst({OUTPUT: got}).units <= budget.allowed
+            ):
                 found[name] = share
                 break
     return found

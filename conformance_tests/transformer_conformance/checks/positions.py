@@ -63,6 +63,8 @@ def _measure_rotation(make_trial: Callable[[Regime], Trial]) -> Choices:
     if not pairs or not layout:
         return {}
     sines, cosines = turn[first, second], turn[first, first]
+    if np.ptp(np.hypot(sines, cosines)) > 1e-3 or not np.allclose(turn[second, first], -sines):
+        return {"rotary_pairs": layout}  # It is no rotation, and has no frequencies to name.
     named = name_frequencies(np.abs(np.arctan2(sines, cosines)), d_k, trial.expected)
     gain = float(np.hypot(sines, cosines).mean())
     gains = [float(trial.expected.get("rotary_gain", 1)), 1.0]

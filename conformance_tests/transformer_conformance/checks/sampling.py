@@ -70,7 +70,7 @@ def _draw(trial: Trial) -> Case:
     if len(rows) < batch:
         raise Uninformative(f"{trial.dtype.name} is too coarse to tell which tokens are kept")
     if takes("draws"):
-        settings["draws"] = _DRAWS
+        settings["draws"] = draw.pick("draws", [_DRAWS])
     return Case({"logits": logits}, axes, _AXES, settings).take("batch", rows)
 
 

@@ -20,6 +20,8 @@ CLEARLY_CLOSER = 0.5
 """A variant is named only if it at least halves the distance, which rounding does not do."""
 
 _EQUAL_LENGTHS = {axis: [5] for axis in ("length", "source", "queries", "keys")}
+_POWERS = {"rotary_base": range(2, 8), "initial_rate": range(-2, 1), "final_rate": range(-2, 1)}
+"""The powers of ten that a number may be near, where they are not those of an eps or a factor."""
 _MISFITS = (ValueError, IndexError, KeyError, AttributeError)
 """What the reference raises under a fault that cannot occur in such a case."""
 
@@ -88,8 +90,7 @@ class Probes:
         def at(number: float) -> Explanation:
             return start.choosing({name: number})
 
-        powers = range(2, 8) if name == "rotary_base" else range(-12, 3)
-        decades = [10.0**power for power in powers]
+        decades = [10.0**power for power in _POWERS.get(name, range(-12, 3))]
         number = min(decades, key=lambda n: self.distance(at(n)))
         for _ in range(5):
             errors = self._errors(at(number))

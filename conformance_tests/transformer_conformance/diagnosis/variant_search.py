@@ -107,7 +107,8 @@ def explain_by_variants(
             if probes.units(best) <= _EXACT_UNITS:
                 return best
         tried.append(best)
-    best = min(tried, key=probes.distance)
+    # A wrong discrete choice may have stood in for a number.
+    best = min(*tried, probes.fit_numbers(start, names), key=probes.distance)
     options = [best, best.choosing({"matmul_precision": "tf32"})][: 1 + on_cuda]
     return next((option for option in options if probes.units(option) <= OUTPUT_UNITS), start)
 

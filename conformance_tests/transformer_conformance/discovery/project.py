@@ -115,6 +115,8 @@ class Source:
         self.binders: dict[str, list[ast.stmt]] = defaultdict(list)
         self.stars: list[ast.ImportFrom] = []
         self._pending: set[str] = set()
+        self._numbers: dict[str, float] = {}
+        """Kept out of the module, since a component of another kind may replace them."""
         self.reading = read(self.file) if os.path.lexists(self.file) else Reading(self.file)
         for statement in self.reading.statements:
             self._index(statement)
@@ -225,9 +227,11 @@ class Source:
             values.reads += 1
             return values.derived[self, name]
         reads = values.reads if values else 0
-        value = self._define(name)
+        value = self._numbers[name] if name in self._numbers else self._define(name)
         if values and values.reads > reads:
             values.derived[self, name] = value
+        elif type(value) in (int, float):
+            self._numbers[name] = value
         else:
             vars(self.module)[name] = value
         return value

@@ -33,7 +33,13 @@ MAY_BE_MEANT = frozenset(
     {
         *("scale-missing", "scale-d-k", "gain-missing", "mean-kept", "rms-centred"),
         *("positions-missing", "frequency-base", "cosine-first", "output-projection-missing"),
-        *("adam-default-beta", "adam-default-eps"),
+        *(
+            "adam-default-beta",
+            "adam-default-eps",
+            "stops-early",
+            "clipped-apart",
+            "tokens-compete",
+        ),
     }
 )
 """The mistakes that published models also make on purpose. Code that has only these `differs`."""

@@ -7,11 +7,14 @@ import numpy as np
 
 from transformer_conformance.faults.fault import Fault, each
 from transformer_reference.substitution import Function, Reference
+from transformer_reference.training import BETA_1, BETA_2
+
+_PAPERS_ADAM_TOO = ("adam", lambda ref, paper, *args: ref.adamw(*args))
+"""Lets a fault in AdamW's functions show under the paper's settings as well."""
 
 
 def _betas_swapped(ref: Reference, paper: Function, *args: Any, **settings: Any) -> Any:
-    swapped = {"betas": settings["betas"][::-1]} if "betas" in settings else {}
-    return paper(*args, **settings | swapped)
+    return paper(*args, **settings | {"betas": settings.get("betas", (BETA_1, BETA_2))[::-1]})
 
 
 def _betas_ignored(ref: Reference, paper: Function, *args: Any, **settings: Any) -> Any:
@@ -59,19 +62,14 @@ FAULTS = (
         "adam",
         "the given betas are swapped or ignored",
         "use the first for the gradient's mean, and the second for that of its square",
-        each("adamw", _betas_swapped, _betas_ignored),
+        [(("adamw", _betas_swapped), _PAPERS_ADAM_TOO), (("adamw", _betas_ignored),)],
     ),
     Fault(
         "adam-eps-inside-root",
         "adam",
         "ε is added under the root, where it counts as √ε",
         "divide by √v̂ + ε",
-        [
-            (
-                ("adaptive_direction", _eps_inside_root),
-                ("adam", lambda ref, paper, *args: ref.adamw(*args)),
-            )
-        ],
+        [(("adaptive_direction", _eps_inside_root), _PAPERS_ADAM_TOO)],
     ),
     Fault(
         "clipped-apart",

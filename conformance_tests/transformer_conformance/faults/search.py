@@ -19,7 +19,8 @@ def _forgets(seen: Evidence) -> bool:
 
 
 def _only_with_a_penalty(seen: Evidence) -> bool:
-    return seen.passes({"alpha": [0.0], "sentences": [12], "depth": [5], "words": [4]})
+    has_one = seen.picks.get("alpha") != 0
+    return has_one and seen.passes({"alpha": [0.0], "sentences": [12], "depth": [5], "words": [4]})
 
 
 def _keeps_its_rows(seen: Evidence) -> bool:

@@ -88,7 +88,7 @@ class Candidate:
         thrifty: bool = False,
     ) -> None:
         """`held` gives the only sizes of some axes. `thrifty` asks for few shapes of cases."""
-        self.held, self.thrifty = held, thrifty
+        self.held, self.thrifty = {**entry.held, **held}, thrifty
         if isinstance(entry.make, Exception):
             raise entry.make
         self.component, self.library, self.entry, self._make = component, library, entry, entry.make

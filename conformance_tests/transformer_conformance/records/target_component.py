@@ -1,6 +1,6 @@
 """One component of a target, ready to be examined, whether an adapter gave it or binding did."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,8 @@ class TargetComponent:
     """The variants that its name or its way of being called settles."""
     heads: int = 1
     """Its number of heads, if its builder does not take one."""
+    held: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The only values of some draws that it can be given, or given in reasonable time."""
     unmatched: str = ""
     """Why its weights do not have the spec's names, so that only the laws can run."""
     flaw: str = ""

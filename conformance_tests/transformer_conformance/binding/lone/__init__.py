@@ -1,0 +1,1 @@
+"""Today's parts, where they stand alone: recognised and bound by the same probes."""
