@@ -24,6 +24,7 @@ WHOLE_MODEL_VARIANTS = (
         },
     ),
     Variant("score_cap", "The bound c in c · tanh(scores / c), or 0 for none.", 0.0),
+    Variant("qkv_limit", "A bound on queries, keys and values, or 0 for none.", 0.0),
     Variant("attention_window", "How many keys a causal query sees, or 0 for all.", 0.0),
     choice(
         "attention_mask",

@@ -41,8 +41,8 @@ def _account_for_unread(names: list[str], anatomy: Anatomy) -> None:
     ran = {node.step.place.module for node in anatomy.cut.graph.nodes if node.step}
     parts = (*anatomy.attentions.values(), *anatomy.activations.values(), *anatomy.norms.values())
     judged = {part.place.module: part.place for part in parts if part.place.module}
-    writers = (tap for experts in anatomy.experts.values() for tap in experts.writers)
-    of_experts = {_numberless(tap.step.place.module).rpartition("#")[0] for tap in writers} - {""}
+    routed = [tap for tap in anatomy.cut.taps.values() if anatomy.cut.sum_at(tap.input).is_routed]
+    of_experts = {_numberless(tap.step.place.module).rpartition("#")[0] for tap in routed} - {""}
 
     unrun: dict[str, list[str]] = defaultdict(list)
     for name in names:
@@ -160,7 +160,7 @@ def methods_never_run(model: nn.Module, ran: set[object]) -> Iterator[Unjudged]:
 
 
 def _numberless(path: str) -> str:
-    return re.sub(r"\d+(?=\.|$)", "#", path)
+    return re.sub(r"\b\d+\b", "#", path)
 
 
 def _outermost_unrun(module: str, ran: set[str]) -> str:

@@ -37,8 +37,10 @@ class Axes:
         positions = {name: [length_axis] for name in sequences}
         for name, x in call.tensors.items():
             if name not in sequences:
-                if samples in x.shape[:2] and not _is_triangle(x):
+                if samples in x.shape[:2] and not _is_triangle(x) and not _is_square(x, samples):
                     batch[name] = x.shape.index(samples)
+                elif samples and x.ndim == 3 and is_mask(x) and len(x) % samples == 0:
+                    batch[name] = 0  # PyTorch's attention takes a mask for each sample and head.
                 axes = range(x.ndim) if is_mask(x) else range(min(x.ndim, 2))
                 positions[name] = [
                     a for a in axes if a != batch.get(name) and x.shape[a] in lengths
@@ -55,8 +57,11 @@ class Axes:
 
     def taken(self, call: Call, first: int, count: int) -> Call:
         """Those samples alone."""
-        parts = {name: call.tensors[name].narrow(a, first, count) for name, a in self.batch.items()}
-        return call.changed({name: x.contiguous() for name, x in parts.items()})
+        parts = {}
+        for name, axis in self.batch.items():
+            each = call.tensors[name].shape[axis] // self.samples(call)
+            parts[name] = call.tensors[name].narrow(axis, first * each, count * each).contiguous()
+        return call.changed(parts)
 
     def joined(self, first: Call, second: Call) -> Call:
         pairs = {name: [first.tensors[name], second.tensors[name]] for name in self.batch}
@@ -99,6 +104,11 @@ def leading_tensor(call: Call) -> Tensor:
 def sequence_rank(x: Tensor) -> int:
     """Its number of axes, without that of a vector's features."""
     return x.ndim - x.is_floating_point()
+
+
+def _is_square(x: Tensor, samples: int | None) -> bool:
+    """A stack of masks whose rows only happen to be as many as the samples."""
+    return x.ndim == 3 and len(x) != samples and x.shape[1] == x.shape[2]
 
 
 def _is_triangle(x: Tensor) -> bool:

@@ -51,8 +51,14 @@ def configured_factors(model: Any) -> list[float]:
     sizes = {size for parameter in model.parameters() for size in parameter.shape}
     settings = {**vars(model.config), **vars(model.config.get_text_config())}.values()
     reals = [x for x in settings if type(x) is float and 0 < x < math.inf and x != 1]
-    wholes = [x for x in settings if type(x) is int and x > 8 and x not in sizes]
+    wholes = [x for x in settings if type(x) is int and x > 4 and x not in sizes]
     return [*reals, *wholes, *(1 / x for x in reals), *(x**-0.5 for x in wholes)]
+
+
+def generates(model: Any) -> bool:
+    """Whether it has the library's own `generate`, or one of the library's that extends it."""
+    method = getattr(type(model), "generate", None)
+    return bool(model.can_generate()) and str(method.__module__).startswith("transformers.")
 
 
 def declares_causal(model: nn.Module, place: Place) -> bool:

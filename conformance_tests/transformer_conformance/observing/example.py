@@ -130,7 +130,7 @@ class Example:
                 return call, subject.record(call)
             except Raised:
                 continue
-        self.axes = Axes({}, {name: [] for name in given.tensors})
+        self.axes = Axes({}, axes.positions)
         return given, subject.record(given)
 
     def _vocabularies(self, flow: Flow) -> dict[str, Tensor]:
@@ -203,17 +203,19 @@ def _keeps_apart(subject: Subject, call: Call, axes: Axes) -> bool:
 
 
 def _largest_result(graph: Graph) -> Tensor:
-    """The input of the last product, which every kind of head has."""
+    """The input of the last product, which every kind of head has, unless experts share it out."""
     taps = list(follow_the_input(graph).taps.values())
+    if taps and not any(node.is_routed for node in graph.nodes):
+        return taps[-1].input.value
     results = (view.value for view in graph.results if view and view.node.is_real)
-    return taps[-1].input.value if taps else next(results, torch.zeros(1))
+    return max(results, key=torch.numel, default=torch.zeros(1))
 
 
 def _least_padded(call: Call, axes: Axes) -> int:
     pads = torch.zeros(axes.samples(call))
     for name, axis in axes.batch.items():
         x = call.tensors[name]
-        if is_mask(x) and len(axes.positions[name]) == 1:
+        if is_mask(x) and len(axes.positions[name]) == 1 and x.shape[axis] == len(pads):
             pads += (x != _usual_value(x, axis)).movedim(axis, 0).flatten(1).sum(1).cpu()
     return int(pads.argmin())
 

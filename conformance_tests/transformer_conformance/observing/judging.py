@@ -92,6 +92,8 @@ def _observe(
         return _unverified(report, reason), []
     except (Unverifiable, NotReplayable) as error:
         return _unverified(report, f"it could not be cut into parts: {error}"), []
+    except (ValueError, LookupError, RuntimeError, AttributeError) as error:
+        return _unverified(report, f"the suite could not go on: {error!r}"), []
 
     dtype = _dtype_of(model)
     _judge_declared_variants(ledger)

@@ -38,6 +38,7 @@ class Observation:
         if self._has_declarations:
             call = declarations.with_attention_mask(self.model, call)
         self.example = Example(subject, call)
+        ledger.has_several_samples = not self.example.axes.batch
         self._ran: set[object] = set()
         with _noting_calls(self._ran):
             self.cut = Cut(subject.record(self.example.call))
@@ -98,6 +99,8 @@ class Observation:
             with self._law("GEN-6"):
                 has_experts = any(core.is_routed for core in self.cut.cores.values())
                 independence.samples_are_apart(outputs, example, self.padded, has_experts, ledger)
+        else:
+            ledger.not_run["GEN-6"] = "the example cannot be taken apart into samples"
         with self._law("GEN-8"):
             paths.gradients_arrive(outputs, example, self.anatomy)
         if self._has_declarations:
@@ -195,11 +198,11 @@ class Observation:
         outputs, ledger, ids = self.outputs, self.ledger, self.example.call.tensors.get("input_ids")
         with self._law("GEN-5"):
             generating.back_ends_agree(outputs, (self.padded or self.example).call, ledger)
-        if ids is None or not is_causal or not self.model.can_generate():  # type: ignore[operator]
+        if ids is None or not is_causal or not declarations.generates(self.model):
             return
         with self._law("MOD-2"):
             generating.steps_equal_the_full_pass(outputs, ids, ledger)
-        if len(self.example.contents) == 1 and "MOD-2" in ledger.passes:
+        if len(self.architecture.stacks) == 1 and "MOD-2" in ledger.passes:
             if not ledger.unknown_parts:  # The law is about a cache of keys and values.
                 with self._law("LLM-2"):
                     generating.chunks_equal_the_full_pass(outputs, ids, ledger)
@@ -221,7 +224,7 @@ class Observation:
         """What goes wrong in the suite's own code is no evidence against the model."""
         try:
             yield
-        except (NotReplayable, ValueError, LookupError, RuntimeError) as error:
+        except (NotReplayable, ValueError, LookupError, RuntimeError, AttributeError) as error:
             self.ledger.cannot_judge(
                 f"a form on which the suite cannot judge {what} ({error!r})", None
             )

@@ -82,7 +82,7 @@ class Subject:
 
         def visit(value: object, depth: int) -> None:
             if isinstance(value, Tensor):
-                if not isinstance(value, nn.Parameter):
+                if not isinstance(value, nn.Parameter) and value.layout == torch.strided:
                     self._keep(value)
             elif depth and id(value) not in seen and not isinstance(value, ModuleType):
                 seen.add(id(value))

@@ -40,13 +40,15 @@ class Outputs:
         """Nothing if they agree. Logits that are all far from 0 get no more room for that."""
         if got.shape != expected.shape:
             return f"the shape is {tuple(got.shape)}, and not {tuple(expected.shape)}"
-        counts = expected.isfinite()
-        if not counts.any():
+        if not expected.sum().isfinite():
+            counts = expected.isfinite()
+            got, expected = got[counts][:, None], expected[counts][:, None]
+        if not expected.numel():
             return ""
-        size = expected[counts].abs().max()
-        if expected.ndim and expected.shape[-1] > 8 and counts.all():
-            size = max((expected - expected.mean(-1, keepdim=True)).abs().max(), size / 16)
-        largest = (got - expected)[counts].abs().nan_to_num(torch.inf).max()
+        size = expected.abs().max()
+        if expected.ndim and expected.shape[-1] > 8:
+            size = max((expected - expected.mean(-1, keepdim=True)).abs_().max(), size / 16)
+        largest = (got - expected).abs_().max().nan_to_num(torch.inf)
         if largest <= self.tolerance * size:
             return ""
         return f"by {largest:.2g}, where the values reach {size:.2g}"

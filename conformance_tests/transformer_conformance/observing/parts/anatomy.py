@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.activations import (
@@ -16,7 +17,7 @@ from transformer_conformance.observing.parts.attention import (
     judge_sound_attention,
     measure_attention,
 )
-from transformer_conformance.observing.parts.attention_form import AttentionForm, Padding
+from transformer_conformance.observing.parts.attention_form import AttentionForm, Columns, Padding
 from transformer_conformance.observing.parts.experts import Experts, judge_experts
 from transformer_conformance.observing.parts.norms import Norm, judge_norm
 from transformer_conformance.observing.parts.other_cores import copies_its_values, is_shared_gate
@@ -125,10 +126,19 @@ class Anatomy:
 
     def _judge_mixer(self, node: Node, stretch: Stretch) -> None:
         form, is_confirmed = measure_attention(stretch, self.padding)
+        if form and form.columns.is_absorbed:
+            form = replace(form, absorbed=self._widening(stretch, form.columns))
         if form and is_confirmed:
             self.attentions[node] = judge_sound_attention(stretch, form, self.ledger)
         elif not stretch.is_routed:
             self._unconfirmed[node] = form
+
+    def _widening(self, stretch: Stretch, columns: Columns) -> int:
+        """By how much the product that has a matrix for each head widens that head's query."""
+        taps = (self.cut.taps.get(view.node) for view in stretch.inputs)
+        wanted = columns.value.numel()
+        tap = next((tap for tap in taps if tap and tap.output.width == wanted), None)
+        return (wanted - tap.input.width) // columns.heads if tap else 0
 
     @contextmanager
     def _replaying(self, stretch: Stretch) -> Iterator[None]:

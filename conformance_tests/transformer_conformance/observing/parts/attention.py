@@ -55,13 +55,14 @@ class Attention:
 
     @property
     def is_latent(self) -> bool:
-        """Whether a key is joined from two products."""
-        return len(self.core.input_of[self.form.columns.key[0]].unique()) > 1
+        """Whether a key is joined from two products, or holds the latent itself."""
+        columns = self.form.columns
+        return columns.is_absorbed or len(self.core.input_of[columns.key[0]].unique()) > 1
 
     @property
     def score_multiplier(self) -> float:
         """Beside 1 / √d_k."""
-        return tidy(self.form.scale * math.sqrt(self.form.columns.d_k), _tolerance(self.core))
+        return tidy(self.form.scale * math.sqrt(self.form.d_k), _tolerance(self.core))
 
     def source(self, columns: torch.Tensor) -> Node:
         """The node that holds the first of these columns."""
@@ -77,6 +78,7 @@ class Attention:
             f"rotary ({self.rotary})" if self.rotary else "",
             self.bias,
             f"scores capped at {form.cap:g}" if form.cap else "",
+            f"inputs clamped at {form.limit:g}" if form.limit else "",
             "" if form.sinks is None else "sinks",
             "" if form.columns.gate is None else "output gate",
         ]
@@ -196,19 +198,23 @@ def _resting_form(core: Core, padding: Padding) -> AttentionForm:
         bias=bias if (np.abs(bias[:, rows]) > 1e-9).any() else None,
         sinks=np.log(missing / baseline[:, widest, 0]) if (missing > 1e-12).all() else None,
         value_factor=factor,
+        limit=tidy(probes.value_limit(core, columns, widest)),
         judged_rows=rows,
     )
 
 
 def _judged(core: Core, form: AttentionForm, is_sound: bool, ledger: Ledger) -> Attention:
     stretch, tolerance = core.stretch, _tolerance(core)
-    rotary = form.rotation and judge_rotation(form.rotation, tolerance, stretch.place, ledger)
+    rotary = form.rotation and judge_rotation(form.rotation, form.d_k, tolerance, stretch.place, ledger)
     found = Attention(core, form, is_sound, rotary, judge_bias(form, stretch, tolerance, ledger))
     _judge_scale(found, ledger)
     _judge_groups(form.columns, stretch.place, ledger)
     if (factor := form.value_factor) != 1:
         message, choice = f"the values are multiplied by {factor:g}", ("weight_multiplier", factor)
         ledger.differs("MHA-1", message, stretch.place, choice=choice, constant=factor)
+    if form.limit:
+        message, choice = f"its inputs are clamped at {form.limit:g}", ("qkv_limit", form.limit)
+        ledger.differs("MHA-1", message, stretch.place, choice=choice, constant=form.limit)
     if form.cap:
         ledger.holds("KER-5")
         ledger.chooses("score_cap", form.cap)
@@ -231,7 +237,7 @@ def _judge_scale(attention: Attention, ledger: Ledger) -> None:
         return
     tolerance = max(tolerance, _tolerance(attention.core))
     faults = scale_fault(form, attention.is_latent, tolerance)
-    d_k, is_its_own = form.columns.d_k, ledger.is_published or ledger.is_configured(form.scale)
+    d_k, is_its_own = form.d_k, ledger.is_published or ledger.is_configured(form.scale)
     message = f"scores are multiplied by {form.scale:.4g}, where 1 / √{d_k} is {d_k**-0.5:.4g}"
     if {"scale-d-model", "scale-multiplied"}.intersection(faults) and not is_its_own:
         ledger.breaks("ATT-1", message, attention.place, *faults)

@@ -70,6 +70,8 @@ def scoring_columns(core: Core, value: Tensor, output: Tensor, row: int) -> Colu
         rows = (size > 1e-13 * size.max()).sum(0)
         queries.append((rows == 1).nonzero().flatten())
         keys.append((rows > 1).nonzero().flatten())
+    if len(queries[0]) == len(keys[0]) + value.shape[1] and len(keys[0]):
+        keys = [torch.cat(pair) for pair in zip(value, keys, strict=True)]  # Absorbed attention.
     if len({len(columns) for columns in queries + keys}) > 1 or not len(keys[0]):
         raise NotAttention
     columns = Columns(torch.stack(queries), torch.stack(keys), value, output, gate)
@@ -87,6 +89,17 @@ def value_factor(core: Core, columns: Columns, row: int, key: int) -> float:
         x[row, columns.query], x[key, columns.key], x[:, columns.value] = 1e3, sign * 1e3, 1
         totals.append(float(core(x)[row, columns.output[0, 0]]))
     return max(totals) if columns.gate is None else 2 * max(totals)
+
+
+def value_limit(core: Core, columns: Columns, row: int) -> float:
+    """The bound at which the values are clamped, or 0 for none."""
+    outputs, huge = [], 1e6
+    for size in (1e-3, huge):
+        x = core.zeros()
+        x[:, columns.value] = size
+        outputs.append(float(core(x)[row, columns.output[0, 0]]))
+    limit = 1e-3 * outputs[1] / outputs[0] if outputs[0] else huge
+    return limit if limit < huge / 2 else 0.0
 
 
 def _gradient(y: Tensor, x: Tensor) -> Tensor:

@@ -113,7 +113,7 @@ def _usual_layouts(core: Core) -> Iterator[Columns]:
 
 def scale_fault(form: AttentionForm, is_latent: bool, tolerance: float) -> tuple[str, ...]:
     """The catalogued mistake that gives its factor on the scores, if one does."""
-    columns, d_k = form.columns, form.columns.d_k
+    columns, d_k = form.columns, form.d_k
     rotated = 2 * len(form.rotation.frequencies) if is_latent and form.rotation else 0
     other_widths = columns.heads, form.allowed.shape[1], 64, 2 ** math.ceil(math.log2(d_k))
     known = [

@@ -57,6 +57,11 @@ class Columns:
     def d_k(self) -> int:
         return self.query.shape[1]
 
+    @property
+    def is_absorbed(self) -> bool:
+        """Whether one latent is both the values and a part of the keys."""
+        return bool(torch.isin(self.value, self.key).all())
+
 
 @dataclass(frozen=True, eq=False)
 class Rotation:
@@ -80,10 +85,19 @@ class AttentionForm:
     bias: Array | None = None
     cap: float | None = None
     sinks: Array | None = None
+    absorbed: int = 0
+    """How much wider a query is for the product that absorbs the keys' matrix."""
     value_factor: float = 1.0
+    limit: float = 0.0
+    """The bound on the queries, keys and values, as in OLMo, or 0 for none."""
     rectified: str = ""
     """Which of q, k and v pass through a ReLU, as only a mistaken model's do."""
     judged_rows: Array = field(default_factory=lambda: np.arange(0))
+
+    @property
+    def d_k(self) -> int:
+        """The width by whose root the scores are to be divided."""
+        return self.columns.d_k - self.absorbed
 
     def reference(self, *form: Any) -> Reference:
         return reference_for({"rotary_pairs": self.rotation.pairs} if self.rotation else {}, form)
@@ -91,6 +105,7 @@ class AttentionForm:
     def formula(self, ref: Reference, x: Any) -> Any:
         """The rows `judged_rows` of the output, with the columns in the order of the heads."""
         columns, (queries, keys) = self.columns, self.allowed.shape
+        x = np.clip(x, -self.limit, self.limit) if self.limit else x
         query = self._heads(ref, "q", x[:queries], columns.query)
         key = self._heads(ref, "k", x[:keys], columns.key)
         value = self._heads(ref, "v", x[:keys], columns.value)

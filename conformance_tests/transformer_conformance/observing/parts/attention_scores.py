@@ -31,7 +31,7 @@ def with_scores(core: Core, form: AttentionForm, tolerance: float) -> AttentionF
     columns, key, queries = form.columns, *_probed_positions(form)
     own = key if key in queries else queries[0]
     numbers = torch.arange(1, columns.d_k + 1, dtype=torch.float64)
-    flat, first, second = (_slopes(core, columns, key, queries, numbers**n) for n in range(3))
+    flat, first, second = (_slopes(core, form, key, queries, numbers**n) for n in range(3))
     meets = whole_numbers(first[own] / flat[own], columns.d_k, max(1e-3, 20 * tolerance))
     if not torch.equal(meets.sort().values, numbers.long().expand_as(meets)):
         raise NotAttention
@@ -41,7 +41,8 @@ def with_scores(core: Core, form: AttentionForm, tolerance: float) -> AttentionF
         columns=replace(columns, key=columns.key.gather(1, meets - 1)),
         scale=float(scales.median()),
     )
-    form = replace(form, cap=_cap(core, columns, key, own, float(flat[own, 0].sum())))
+    if not (form.limit or columns.is_absorbed):
+        form = replace(form, cap=_cap(core, columns, key, own, float(flat[own, 0].sum())))
     if own != key or key + 1 not in queries:
         return form
 
@@ -75,17 +76,18 @@ def _probed_positions(form: AttentionForm) -> tuple[int, list[int]]:
     return key, seen_by[key]
 
 
-def _slopes(core: Core, columns: Columns, key: int, queries: list[int], vector: Tensor) -> Tensor:
+def _slopes(core: Core, form: AttentionForm, key: int, queries: list[int], vector: Tensor) -> Tensor:
     """(rows, heads, d_k): the gradient of each query's score for `key`, which holds `vector`."""
-    x = core.zeros()
+    columns, x, size = form.columns, core.zeros(), vector.max()  # Keys may be clamped.
     x[:, columns.query] = TINY**2
     x[key, columns.value] = 1
     for head in columns.key:
-        x[key, head] = vector
-    weight = core(x.requires_grad_())[queries][:, columns.output[:, 0]]
-    weight = weight if columns.gate is None else 2 * weight
+        x[key, head] = vector / size
+    value = x[key, columns.value[:, 0]]
+    weight = core(x.requires_grad_())[queries][:, columns.output[:, 0]] / value
+    weight = (weight if columns.gate is None else 2 * weight) / form.value_factor
     (gradient,) = torch.autograd.grad(weight.logit().sum(), x)
-    return gradient[:, columns.query]
+    return gradient[:, columns.query] * size
 
 
 def _cap(core: Core, columns: Columns, key: int, query: int, unit_score: float) -> float | None:

@@ -35,6 +35,7 @@ def judge_constant(added: Sum, padding: Padding, has_tokens: bool, ledger: Ledge
     """Of a sum that adds a constant. Gives the kind of positions that it is, if it is any."""
     assert added.constant is not None
     table, stretch = added.constant, added.stretch
+    table = _for_one_sample(table) if ledger.has_several_samples else table
     is_real = ~padding.get(len(table), np.zeros(len(table), bool))
 
     def formula(ref: Reference, x: Any) -> Any:
@@ -69,6 +70,12 @@ def judge_constant(added: Sum, padding: Padding, has_tokens: bool, ledger: Ledge
     else:
         ledger.cannot_judge("a fixed table of another kind", stretch.place)
     return "a fixed table"
+
+
+def _for_one_sample(table: torch.Tensor) -> torch.Tensor:
+    """A model that takes only its example's batch repeats the table for each sample."""
+    lengths = (n for n in range(2, len(table)) if len(table) % n == 0)
+    return next((table[:n] for n in lengths if torch.equal(table[n:], table[:-n])), table)
 
 
 def _layouts() -> Iterator[Choices]:

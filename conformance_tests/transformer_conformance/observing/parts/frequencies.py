@@ -51,9 +51,9 @@ class Rotary:
         return ", ".join(details)
 
 
-def judge_rotation(rotation: Rotation, tolerance: float, place: Place, ledger: Ledger) -> Rotary:
+def judge_rotation(rotation: Rotation, d_k: int, tolerance: float, place: Place, ledger: Ledger) -> Rotary:
     measured = np.abs(rotation.frequencies)
-    unnamed = Rotary(rotation.pairs, 2 * len(measured) / len(rotation.order))
+    unnamed = Rotary(rotation.pairs, 2 * len(measured) / d_k)
     ledger.holds("ROT-2")
     ledger.chooses("rotary_pairs", unnamed.pairs)
     ledger.chooses("rotary_fraction", unnamed.fraction)

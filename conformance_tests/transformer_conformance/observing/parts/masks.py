@@ -35,6 +35,8 @@ class Sight:
 def judge_sight(attention: Attention, padding: Padding, ledger: Ledger) -> Sight:
     allowed, place = attention.form.allowed, attention.place
     real = ~_possible_padding(attention, padding)
+    if ledger.has_several_samples:
+        real[_first_sample(allowed) :] = False
     seen, distance = (x[real][:, real] for x in (allowed, distances(*allowed.shape)))
 
     def is_exactly(pattern: Array) -> bool:
@@ -56,6 +58,10 @@ def judge_sight(attention: Attention, padding: Padding, ledger: Ledger) -> Sight
             ledger.holds("KER-4")
             ledger.chooses("attention_window", float(window))
             return Sight("causal", window)
+        if not (is_window or _is_in_chunks(seen) or _depends_on_arguments(attention)):
+            query, key = np.argwhere(~seen & (distance >= 0))[0]
+            message = f"the mask is of no named form: position {query} does not see position {key}"
+            ledger.differs("MSK-1", message, place, choice=("attention_mask", "other"))
         return Sight("causal", is_sparse=not is_window)
     if np.array_equal(seen, seen.T):
         return Sight("bidirectional", is_sparse=not seen.all())
@@ -112,6 +118,27 @@ def _judge_padding(readers: Sequence[Attention], padding: Padding, ledger: Ledge
         elif known.any():
             ledger.holds("MSK-2")
     return bool(known.any())
+
+
+def _first_sample(allowed: Array) -> int:
+    """Its length. A model that takes only its example's batch has the samples one after another."""
+    length = len(allowed)
+    for size in (n for n in range(3, length) if length % n == 0):
+        apart = np.kron(np.eye(length // size, dtype=bool), allowed[:size, :size])
+        if np.array_equal(allowed, apart):
+            return size
+    return length
+
+
+def _is_in_chunks(seen: Array) -> bool:
+    """Whether each query sees all from the start of its own chunk up to itself."""
+    starts, positions = seen.argmax(1), np.arange(len(seen))
+    is_full = np.array_equal(seen.sum(1), positions - starts + 1)
+    return is_full and np.array_equal(starts[starts], starts)
+
+
+def _depends_on_arguments(attention: Attention) -> bool:
+    return any(x.argument or x.is_routed for x in attention.core.stretch.sources)
 
 
 def _only_ahead(distance: Array) -> Array:

@@ -3,15 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import permutations, product
+from itertools import permutations
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from transformer_conformance.faults import FAULTS
-from transformer_conformance.faults.fault import Form
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.comparing import (
     PAPER,
@@ -58,7 +56,7 @@ class Norm:
         return "NRM-1" if self.kind == "layer" else "RMS-1"
 
     def __str__(self) -> str:
-        return f"{self.kind}{', 1 + gain' if self.adds_one else ''}, eps {self.eps:g}"
+        return f"{self.kind}{', 1 + gain' if self.adds_one else ''}, eps {self.eps:.4g}"
 
     def reference(self, *form: Any) -> Reference:
         return reference_for({"norm_eps": self.eps}, form)
@@ -92,15 +90,18 @@ def judge_norm(stretch: Stretch, ledger: Ledger) -> Norm | None:
 
     width = stretch.inputs[0].width
     bessel = width / max(1, width - 1)
-    corrected = [inside * bessel, outside * math.sqrt(bessel), inside * width]
+    at_the_root = [inside, inside * bessel, inside * width]
     # Where two faults give one result, the kind that its parameters suggest names it.
     suggested = "layer" if len(stretch.parameters) > 1 else "RMS"
     plain = sorted((n for n in norms if n.axis == -1), key=lambda n: n.kind != suggested)
-    for eps in dict.fromkeys(tidy(eps, 1e-4) for eps in (inside, outside, *corrected)):
+    beside_the_root = tidy(outside * math.sqrt(bessel), 1e-6)
+    for eps in dict.fromkeys(tidy(eps, 1e-6) for eps in (*at_the_root, outside, beside_the_root)):
         for norm in (replace(norm, eps=eps) for norm in plain):
-            for faults, form in _mistakes(norm.kind):
+            for fault, form in forms_of(_FAULTS[norm.kind]):
                 if sample.matches(norm.formula, norm.reference(*form)):
-                    _report(sample, norm, ledger, *faults)
+                    has_both = fault == "sample-variance" and eps == beside_the_root > 0
+                    second = ["eps-outside-root"] if has_both else []
+                    _report(sample, norm, ledger, fault, *second)
                     ledger.covers(stretch.parameters)
                     return norm
     if norms and norms[0].axis == -1:
@@ -109,14 +110,6 @@ def judge_norm(stretch: Stretch, ledger: Ledger) -> Norm | None:
         return plain[0]
     ledger.cannot_judge("a norm of another kind", stretch.place)
     return None
-
-
-def _mistakes(kind: str) -> Iterator[tuple[tuple[str, ...], Form]]:
-    yield from (((fault,), form) for fault, form in forms_of(_FAULTS[kind]))
-    if kind == "layer":  # `x.std() + eps` has both.
-        pair = "sample-variance", "eps-outside-root"
-        for first, second in product(*(FAULTS[fault].forms for fault in pair)):
-            yield pair, (*first, *second)
 
 
 def _simplest_match(sample: Sample, norms: list[Norm]) -> Norm | None:
@@ -167,7 +160,7 @@ def _candidates(stretch: Stretch, eps: float) -> Iterator[Norm]:
         for kind in ("layer", "RMS") if count <= 2 else ():
             for gain, bias in roles:
                 for adds_one in (False,) if gain is None else (False, True):
-                    yield Norm(kind, tidy(eps, 1e-4), gain, bias, adds_one, axis, stretch.place)
+                    yield Norm(kind, tidy(eps, 1e-6), gain, bias, adds_one, axis, stretch.place)
 
 
 def _over_last_axes(flat: Any, shape: tuple[int, ...]) -> Any:

@@ -87,6 +87,8 @@ class Stacks:
             role = "cross-attention" if self.is_cross(attention) else "self-attention"
             reads = self.read_by(attention.source(attention.form.columns.query))
             writer = self.writer(node)
+            if writer and attention.form.columns.is_absorbed:  # The values' matrix comes first.
+                writer = self.writer(writer.output.node)
             written = writer.output.node if writer else node
             yield Sublayer(role, reads, written, attention.place, attention)
 
@@ -110,6 +112,8 @@ class Stacks:
         """A product that widens, and one that narrows again, with nothing in between."""
         for node, first in self.cut.taps.items():
             second = self.writer(node)
+            if first.input.node in self.anatomy.attentions:
+                continue
             if second and first.output.width > first.input.width == second.output.width:
                 place = second.step.place
                 yield Sublayer("feed-forward", first.input, second.output.node, place, None)

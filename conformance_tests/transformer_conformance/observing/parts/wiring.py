@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from statistics import median
 
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.comparing import tidy
@@ -107,7 +106,9 @@ class Wiring:
         for state, norm_on_the_way in chain:
             if state and state.keys() <= total.keys() - {written}:
                 sublayer.has_residual, sublayer.stream, norm = True, state, norm_on_the_way
-                carried = median(total[node] / factor for node, factor in state.items())
+                # Earlier terms may also come by a long skip connection.
+                latest = max(state, key=lambda node: node.order)
+                carried = total[latest] / state[latest]
                 sublayer.multiplier = tidy(total[written] / carried, 1e-6)
                 sublayer.carried = tidy(carried, 1e-6)
                 break

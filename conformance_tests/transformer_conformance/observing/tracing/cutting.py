@@ -11,7 +11,7 @@ import torch
 from transformer_conformance.observing.tracing.bypasses import with_bypasses_merged
 from transformer_conformance.observing.tracing.graph import Graph, Node, View, ancestors, in_order
 from transformer_conformance.observing.tracing.norm_search import find_norms, is_close, noise
-from transformer_conformance.observing.tracing.stretch import NotReplayable, Stretch
+from transformer_conformance.observing.tracing.stretch import NotReplayable, Stretch, between
 from transformer_conformance.observing.tracing.taps import follow_the_input, readers_of
 
 
@@ -102,13 +102,20 @@ class Cut:
                 found.add(node)
         return found
 
-    def _joins_cores(self, node: Node) -> bool:
-        """Whether it is the norm of a core's output, or a sum of cores with nothing in common.
+    def _follows_cores(self, node: Node, is_end: bool) -> bool:
+        """Whether a norm or a sum makes it from the outputs of cores, and is no part of those.
 
-        The terms of a mixture of experts share their router, and so make one core.
+        Right before a tap, a norm belongs to its core, unless the stream reads that core too.
         """
         if node in self.norms:
-            return True
+            norm = self.norms[node]
+            return not is_end or not set(self._readers[norm.inputs[0].node]) <= set(norm.nodes)
+        if len(node.live_operands) == 1:
+            return _adds_a_table(node)
+        return not is_end and self._adds_cores(node)
+
+    def _adds_cores(self, node: Node) -> bool:
+        """The terms of a mixture of experts share their router, and so make one core."""
         sizes = [len(operand.value) for operand in node.live_operands]
         if len(sizes) < 2 or set(sizes) != {len(node.value)} or not _is_linear(node):
             return False
@@ -121,7 +128,7 @@ class Cut:
         while waiting:
             view = waiting.pop()
             node = view.node
-            if node not in self._linear and (view is end or not self._joins_cores(node)):
+            if node not in self._linear and not self._follows_cores(node, view is end):
                 yield view if view.size == node.view.size else node.view
                 continue
             self._stream[node] = self._stream.get(node, 0) + 1
@@ -129,6 +136,15 @@ class Cut:
                 continue
             reads = self.norms[node].inputs if node in self.norms else node.step.reads
             waiting += {read.node: read for read in reads if read.node.is_live}.values()
+
+
+def _adds_a_table(node: Node) -> bool:
+    """As positions are added to what a front end of convolutions gives."""
+    (operand,) = node.live_operands
+    if node.view.rows < 2 or operand.view.size != node.view.size or not _is_linear(node):
+        return False
+    table = between(operand.view, node.view)(0 * noise(operand.view))
+    return bool((table != table[0]).any())
 
 
 def _is_linear(node: Node) -> bool:

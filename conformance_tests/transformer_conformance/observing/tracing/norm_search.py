@@ -20,7 +20,9 @@ def find_norms(
     norms: dict[Node, Stretch] = {}
     for node in nodes:
         division = _from_origin(node, origins)
-        if division and norms.keys().isdisjoint(division.nodes) and _forgets_scale(division):
+        if not division or _is_chosen(division.inputs[0].node):
+            continue
+        if norms.keys().isdisjoint(division.nodes) and _forgets_scale(division):
             entry = _before_centring(division, origins, readers, ends)
             output = _after_gain_and_bias(
                 node, entry.width, bool(division.parameters), readers, ends
@@ -30,7 +32,7 @@ def find_norms(
 
 
 def noise(view: View) -> Tensor:
-    return torch.randn(view.rows, view.width, dtype=torch.float64)
+    return torch.randn(view.rows, view.width).double()  # Drawing in float64 is far slower.
 
 
 def is_close(a: Tensor, b: Tensor, tolerance: float = 1e-9) -> bool:
@@ -65,6 +67,11 @@ def _from_origin(node: Node, origins: Mapping[Node, Node | None]) -> Stretch | N
         return None
     is_repeated = any(n > 1 and not s for n, s in zip(whole[0].shape, whole[0].stride, strict=True))
     return None if is_repeated else between(whole[0], node.view)
+
+
+def _is_chosen(node: Node) -> bool:
+    """The best scores of a router, which may be divided by their norm."""
+    return bool(node.step and any(other.is_routed for other in node.step.results.values()))
 
 
 def _forgets_scale(stretch: Stretch) -> bool:
