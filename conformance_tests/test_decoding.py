@@ -1,4 +1,4 @@
-"""The cache, beam search, checkpoint averaging and BLEU."""
+"""The cache, beam search, sampling, checkpoint averaging and BLEU."""
 
 
 def test_cached_decoding_equals_the_full_pass(target):
@@ -39,3 +39,27 @@ def test_bleu_is_the_corpus_level_mean_of_four_clipped_precisions(target):
 
 def test_bleu_tokenises_and_smooths_as_sacrebleu_does(target):
     target.satisfies("BLEU-2")
+
+
+def test_a_token_is_drawn_from_the_softmax_at_its_temperature(target):
+    target.satisfies("SAM-1")
+
+
+def test_top_k_keeps_the_k_likeliest_tokens(target):
+    target.satisfies("SAM-2")
+
+
+def test_top_p_keeps_the_fewest_tokens_that_reach_p(target):
+    target.satisfies("SAM-3")
+
+
+def test_min_p_is_a_share_of_the_highest_probability(target):
+    target.satisfies("SAM-4")
+
+
+def test_each_earlier_token_is_penalised_once(target):
+    target.satisfies("SAM-5")
+
+
+def test_a_samplers_settings_apply_in_turn(target):
+    target.satisfies("SAM-6")

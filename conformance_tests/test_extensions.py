@@ -47,3 +47,43 @@ def test_the_decoder_only_model_equals_the_reference(target):
 
 def test_reading_in_chunks_equals_reading_at_once(target):
     target.satisfies("LLM-2")
+
+
+def test_a_sink_takes_weight_from_the_keys(target):
+    target.satisfies("KER-8")
+
+
+def test_rotated_scores_depend_on_the_distance_alone(target):
+    target.satisfies("ROT-2")
+
+
+def test_positions_stay_apart_after_a_cast_to_bfloat16(target):
+    target.satisfies("ROT-3")
+
+
+def test_a_relative_bias_follows_the_bucket_of_each_distance(target):
+    target.satisfies("REL-1")
+
+
+def test_attention_normalises_rotates_attends_gates_and_projects(target):
+    target.satisfies("ROA-1")
+
+
+def test_latent_attention_expands_one_latent_into_every_head(target):
+    target.satisfies("MLA-1")
+
+
+def test_a_token_gets_the_weighted_sum_of_its_best_experts(target):
+    target.satisfies("MOE-1")
+
+
+def test_a_tokens_experts_do_not_depend_on_the_other_tokens(target):
+    target.satisfies("MOE-2")
+
+
+def test_the_balancing_loss_weighs_each_load_by_its_probability(target):
+    target.satisfies("MOE-3")
+
+
+def test_no_single_layer_departs_from_the_others(target):
+    target.satisfies("MOD-5")

@@ -39,3 +39,15 @@ def test_the_optimiser_is_adam_with_the_papers_constants(target):
 
 def test_the_learning_rate_is_equation_3(target):
     target.satisfies("LR-1")
+
+
+def test_adamw_keeps_its_decay_out_of_the_moments(target):
+    target.satisfies("ADAM-2")
+
+
+def test_clipping_scales_all_gradients_by_one_factor(target):
+    target.satisfies("CLIP-1")
+
+
+def test_the_rate_warms_up_and_then_decays(target):
+    target.satisfies("LR-2")

@@ -1,11 +1,14 @@
 """A mistake for every check of every component."""
 
+import ast
 import functools
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
+import transformer_conformance
 import zoo
 from transformer_conformance.checks import COMPONENTS
 
@@ -246,3 +249,11 @@ def mistakes(component, requirement):
 
 
 EVERY_CHECK = [(name, check.requirement) for name, c in COMPONENTS.items() for check in c.checks]
+
+
+def named_in(*packages):
+    """The strings in these subpackages of the suite. They judge some things with no `Check`."""
+    suite = Path(transformer_conformance.__file__).parent
+    files = (file for package in packages for file in (suite / package).rglob("*.py"))
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text("utf-8"))))
+    return {node.value for node in nodes if isinstance(node, ast.Constant)}

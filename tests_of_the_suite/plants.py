@@ -344,7 +344,9 @@ PLANTS = {
     "sampled-softmax-twice": sampler("sampler softmax twice"),
     "top-k-off-by-one": sampler("one too few"),
     "top-p-drops-crossing": sampler("crossing dropped"),
-    "top-p-left-sorted": sampler("mask left sorted"),
+    "top-p-left-sorted": _in("restrict", "lone_parts.py")(
+        "beyond.scatter(-1, order, beyond)", "beyond"
+    ),
     "min-p-absolute": sampler("min-p absolute"),
     "penalty-favours-negative": sampler("penalty divides"),
     "penalty-compounds": sampler("penalty compounds"),

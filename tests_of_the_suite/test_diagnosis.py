@@ -3,6 +3,7 @@
 import pytest
 
 import zoo
+from planted import named_in
 from plants import PAPER, PLANTS
 from transformer_conformance import verify
 from transformer_conformance.checks import COMPONENTS
@@ -31,7 +32,11 @@ def examine(adapter, component):
     return report, report.findings[0].cause
 
 
-@pytest.mark.parametrize("name", [name for name in FAULTS if FAULTS[name].part != "script"])
+def test_a_fault_that_is_not_planted_here_is_one_of_whole_models_or_scripts():
+    assert FAULTS.keys() - PLANTS.keys() - named_in("observing", "watching") == set()
+
+
+@pytest.mark.parametrize("name", PLANTS)
 def test_each_fault_is_named(name, tmp_path):
     target, options = PLANTS[name].target(tmp_path)
     dtypes = [ONLY_IN_HALF.get(name, "float32")]

@@ -54,11 +54,12 @@ def test_checking_nothing_is_no_pass(front_door):
     assert all("nothing was checked" in text for text in failures.values())
 
 
-def test_each_test_names_a_requirement_of_its_own():
+def test_each_requirement_has_a_test_of_its_own():
+    """Those of scripts need `tspec watch`."""
     text = "".join(path.read_text("utf-8") for path in FRONT.glob("test_*.py"))
     named = re.findall(r'"([A-Z]+-\d+)"', text)
     assert len(named) == len(set(named)) > 0
-    assert set(named) <= requirements().keys()
+    assert set(named) == {n for n, r in requirements().items() if r.chapter != "10-scripts.md"}
 
 
 def test_the_law_in_the_readme_is_the_real_one(examples):

@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 
 import zoo
-from planted import EVERY_CHECK, mistakes
+from planted import EVERY_CHECK, mistakes, named_in
 from transformer_conformance import verify
 from transformer_spec import Adapter
 from transformer_spec.requirements import requirements
 
 
 def test_requirements_and_checks_cover_each_other():
-    """Those of scripts are covered in test_watching.py."""
-    own = {name for name, r in requirements().items() if r.chapter != "10-scripts.md"}
-    assert {requirement for _, requirement in EVERY_CHECK} == own
+    """One that only a whole model or a script can show has to be judged where those are."""
+    checked = {requirement for _, requirement in EVERY_CHECK}
+    assert checked <= requirements().keys()
+    assert requirements().keys() - checked - named_in("observing", "watching") == set()
     assert len(set(EVERY_CHECK)) == len(EVERY_CHECK)
 
 

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import zoo
+from planted import named_in
 from transformer_conformance import verify
 from transformer_conformance.libraries.numpy_library import NumPyLibrary
 from transformer_spec import Adapter
 from transformer_spec.variants import VARIANTS
+from transformer_spec.whole_model_variants import WHOLE_MODEL_VARIANTS
 
 SHOWS_IN = {
     "attention_bias": ["multi_head_attention"],
@@ -86,9 +88,9 @@ NEED_DECLARING = [
 ]
 SHOWS_IN_BINDING = (
     *("output_projection", "wrapping", "embedding_norm", "norm_gain", "output_form"),
-    *("gru_reset", "gru_update"),
+    *("gru_reset", "gru_update", "expert_network", "fixed_alpha"),
 )
-"""`test_binding.py` and `test_recurrent.py` try these."""
+"""`test_binding.py`, `test_recurrent.py` and `test_lone_parts.py` try these."""
 NUMBERS = {"norm_eps": [1e-5, 2.5e-4, 1e-12, 0.0], "rate_factor": [2.0, 0.7]}
 NUMBERS["rotary_base"] = [500_000.0, 1000.0]
 NUMBERS |= {"rotary_fraction": [0.25], "rotary_gain": [1.2]}
@@ -131,7 +133,10 @@ def test_an_adapter_may_return_log_probabilities():
 
 def test_every_variant_is_tried():
     together = {name for _, variants in SHOWS_TOGETHER + NEED_DECLARING for name in variants}
-    assert {*SHOWS_IN, *SHOWS_IN_BINDING, *together, "matmul_precision"} == set(VARIANTS)
+    tried = {*SHOWS_IN, *SHOWS_IN_BINDING, *together, "matmul_precision"}
+    of_whole_models = {variant.name for variant in WHOLE_MODEL_VARIANTS}
+    assert tried == VARIANTS.keys() - of_whole_models
+    assert of_whole_models - named_in("observing") == set()
 
 
 @pytest.mark.parametrize(("component", "variants"), SHOWS_TOGETHER)

@@ -129,7 +129,7 @@ def sampler(
         keep = keep & (p >= min_p * (1 if fault == "min-p absolute" else p[:, :1]))
     keep = keep.expand_as(p).clone()
     keep[:, 0] = True
-    keep = keep if fault == "mask left sorted" and top_p else keep.scatter(1, order, keep)
+    keep = keep.scatter(1, order, keep)
     p = (logits.float() / first / last).masked_fill(~keep, -torch.inf).softmax(1)
     return p.softmax(1) if fault == "sampler softmax twice" else p
 

@@ -19,7 +19,7 @@ _PEAK = 6e-4
 """Always the same, so that a fixed floor is a fixed share of it."""
 _HIGHEST_END = 0.5
 """A last rate above this share of the peak may be that of a cosine that has come back up."""
-_MOMENTS = (0.0, 0.5, 0.9, 1.0, 1.1, 1.25, 1.5, 1.75, 2.0)
+_MOMENTS = (0.0, 0.5, 0.9, 1.0, 1.1, 1.25, 1.5, 1.75, 1.9, 2.0)
 """The warm-up runs from 0 to 1, and the decay from 1 to 2."""
 
 
@@ -77,6 +77,7 @@ def _measure_ends(make_trial: Callable[[Regime], Trial]) -> Choices:
 
 
 def _at(*moments: float) -> list[Regime]:
+    """Explanations are ranked by their relative error, so their probes avoid a rate near 0."""
     return [{"moment": [moment]} for moment in moments]
 
 
@@ -98,8 +99,8 @@ COMPONENTS = [
         draw=_draw_step,
         formula=_rate,
         dtypes=(),
-        searches=[Search(["rate_decay", "final_rate", "initial_rate"], _at(1.25, 1.75, 2.0, 0.5))],
+        searches=[Search(["rate_decay", "final_rate", "initial_rate"], _at(1.25, 1.75, 1.9, 0.5))],
         observe=_measure_ends,
-        checks=[general.formula("LR-2", *_at(1.1, 1.5), effort=2), general.DECLARED],
+        checks=[general.formula("LR-2", *_at(1.1, 1.25, 1.5, 2.0)), general.DECLARED],
     ),
 ]

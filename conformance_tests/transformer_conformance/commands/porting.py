@@ -16,6 +16,7 @@ def vectors(
     folder: Annotated[Path, Argument(help="The vectors: a new folder, unless --judge is given.")],
     judge: Annotated[Path | None, Option(metavar="OUTPUTS", help="Judge this folder.")] = None,
     component: Annotated[Names, Option(metavar="NAME", help="Only this component.")] = None,
+    check: Annotated[Names, Option(metavar="ID", help="Only this requirement.")] = None,
     dtype: Annotated[str | None, Option(help="What the port computes in; float32.")] = None,
     seed: Annotated[int | None, Option(min=0, help="The same seed gives the same cases.")] = None,
     expect: Expect = None,
@@ -28,26 +29,28 @@ def vectors(
     from rich.console import Console
 
     from transformer_conformance.porting.judging import judge_vectors
-    from transformer_conformance.porting.vectors import OFFERED, write_vectors
-    from transformer_conformance.records.dtypes import DTYPES
-    from transformer_conformance.records.settings import Settings, require_known
+    from transformer_conformance.porting.vectors import write_vectors
+    from transformer_conformance.records.settings import Settings
     from transformer_conformance.reporting.report import render
 
-    if not judge:
-        if expect or strict or json_file or junit or html:
-            raise InputError("--expect, --strict and the reports go with --judge")
-        require_known("component with vectors", component or (), OFFERED)
-        require_known("dtype", [dtype or "float32"], DTYPES)
-        names = list(dict.fromkeys(component or OFFERED))
-        count = write_vectors(folder, names, DTYPES[dtype or "float32"], seed or 0)
-        print(f"wrote {count} cases to {folder}")
-        return
-    if dtype or seed is not None:
-        raise InputError("the vectors have their own dtype and seed; leave those out with --judge")
-    outputs = Outputs(json_file, junit, html)
     settings = Settings(
-        components=component or (), expect=assignments("expect", expect), strict=strict
+        components=component or (),
+        checks=check or (),
+        dtypes=[dtype or "float32"],
+        seed=seed or 0,
+        expect=assignments("expect", expect),
+        strict=strict,
     )
+    if not judge:
+        if strict or json_file or junit or html:
+            raise InputError("--strict and the reports go with --judge")
+        print(f"wrote {write_vectors(folder, settings)} cases to {folder}")
+        return
+    if dtype or check or seed is not None:
+        raise InputError(
+            "the vectors are written; leave out --check, --dtype and --seed with --judge"
+        )
+    outputs = Outputs(json_file, junit, html)
     report = judge_vectors(folder, judge, settings)
     outputs.write(report)
     Console(soft_wrap=True).print(render(report))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from transformer_conformance.records.exceptions import Uninformative, Unverifiable
 from transformer_spec import Config
-from transformer_spec.parameters import Shape, parameters
+from transformer_spec.parameters import Shape, parameter_shapes, parameters
 from transformer_spec.variants import VARIANTS, Choice, Choices
 
 _UNUSED = {
@@ -43,6 +43,28 @@ def variants_of(component: str, config: Config, names: Collection[str]) -> dict[
             if parameter.default != (name in names) and parts & {part, part.removesuffix("_norm")}:
                 choices[variant] = value
     return choices
+
+
+def shapes_under(component: str, config: Config, choices: Choices) -> dict[str, Shape]:
+    """The spec's parameters, with those that today's variants in `choices` add."""
+    departures = {name for name, value in choices.items() if value != VARIANTS[name].default}
+    shapes, own = parameter_shapes(config, component), {}
+    if departures & {"expert_groups", "active_experts"}:  # There have to be enough to choose from.
+        groups = int(choices.get("expert_groups", 1))
+        size = max(3, int(choices.get("active_experts", 2)) + 1)
+        own = {"w_r": (config.d_model, groups * size)}
+    for name, parameter in parameters(component, config, own=own).items():
+        variant, value = parameter.variant or ("", "")
+        is_added = variant in departures and (value != "gated" or choices[variant] == value)
+        if is_added or parameter.default:
+            shapes[name] = parameter.shape
+    for name in list(shapes):
+        if choices.get("head_norm") == "across" and name.endswith(("q_norm.gain", "k_norm.gain")):
+            projection = name.removesuffix("_norm.gain")
+            shapes[name] = shapes[f"{projection[:-1]}w_{projection[-1]}"][-1:]
+        if choices.get("block_norms") == "after" and name.endswith("_output_norm.gain"):
+            del shapes[name.replace("_output", "")]
+    return shapes
 
 
 def shape_fault(

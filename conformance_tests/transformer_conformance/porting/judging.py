@@ -22,7 +22,7 @@ from transformer_conformance.reporting.failing_case import grid_of, inputs_of
 from transformer_conformance.reporting.report import Report
 from transformer_conformance.reporting.results import CheckResult, ComponentReport, Finding
 from transformer_spec import Config, InputError
-from transformer_spec.variants import VARIANTS, Choices
+from transformer_spec.variants import VARIANTS, Choices, parse_choices
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class _Vector:
     case: Case
     expected: Array
     tolerance: Array
+    variants: Choices
+    """Those that it was written for."""
 
     def errors(self, got: Array) -> Array:
         """As multiples of the tolerance."""
@@ -85,6 +87,7 @@ def _vector(folder: Path, record: Mapping[str, Any]) -> _Vector:
     arrays = {name: x.astype(float) if x.dtype.kind == "f" else x for name, x in stored.items()}
     axes = {name: tuple(names) for name, names in record["axes"].items()}
     output_axes, inputs = axes.pop("output"), {name: arrays[f"input.{name}"] for name in axes}
+    inputs |= record.get("numbers", {})
     case = Case(
         {name: inputs.pop(name) for name in record["arguments"]},
         axes,
@@ -97,8 +100,15 @@ def _vector(folder: Path, record: Mapping[str, Any]) -> _Vector:
     if np.isinf(tolerance).any():
         case = replace(case, real_queries=lambda _: np.isfinite(tolerance[..., 0]))
     component = COMPONENTS[record["component"]].name
+    variants = parse_choices(record.get("variants", {}))
     return _Vector(
-        record["id"], component, record["requirement"], case, arrays["expected"], tolerance
+        record["id"],
+        component,
+        record["requirement"],
+        case,
+        arrays["expected"],
+        tolerance,
+        variants,
     )
 
 
@@ -129,17 +139,19 @@ def _judge(
         budget_used=min(worst, 1.0),
         reason="" if seen else f"no output is usable: {problems[0]}",
     )
-    choices, checks = {}, [result]
+    written = vectors[0].variants
+    choices, checks, expected = dict(written), [result], {**written, **expected}
     if worst > 1:
         pairs = [(vector.case, got) for vector, got in seen]
         own = {
             n: v for n, v in expected.items() if any(n in s.variants for s in component.searches)
         }
-        found = account_for(component, component.formula, pairs, dtype, own)
-        choices = dict(found.choices) if found else {}
+        found = account_for(component, component.formula, pairs, dtype, {**written, **own})
+        choices = dict(found.choices) if found else choices
         if not found or found.faults:
             finding = _finding(seen, dtype, Cause(found.ids, ()) if found else None)
-            checks = [replace(result, status="broken", budget_used=0.0, finding=finding)]
+            result = replace(result, requirement=finding.requirement, finding=finding)
+            checks = [replace(result, status="broken", budget_used=0.0)]
     if checks[0].status == "passed":
         checks += _as_declared(component.name, choices, expected, dtype)
     departures = {name: v for name, v in choices.items() if v != VARIANTS[name].default}
@@ -173,7 +185,8 @@ def _as_declared(name: str, choices: Choices, expected: Choices, dtype: DType) -
 
 def _finding(seen: Sequence[tuple[_Vector, Array]], dtype: DType, cause: Cause | None) -> Finding:
     wrong = [(vector, got) for vector, got in seen if vector.errors(got).max() > 1]
-    vector, got = min(wrong, key=lambda pair: pair[1].size)
+    first = [pair for pair in wrong if pair[0].requirement == wrong[0][0].requirement]
+    vector, got = min(first, key=lambda pair: pair[1].size)
     errors = vector.errors(got)
     index = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
     return Finding(
