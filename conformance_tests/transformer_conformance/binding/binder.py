@@ -35,6 +35,7 @@ from transformer_conformance.discovery.kinds import (
     ALIGNING,
     ATTENDING,
     KIND_OF,
+    RECURRENT,
     suggested_kind,
 )
 from transformer_conformance.harness.target_code import quiet, step
@@ -69,6 +70,8 @@ _BINDERS: dict[str, Callable[[Subject], Binding]] = {
     **LONE_BINDERS,
 }
 
+_OBSERVED = "no call of it was found"
+"""Of a PyTorch model. A report has this only where it was not observed."""
 _OTHER_LIBRARIES = {"tensorflow", "haiku", "equinox", "mxnet", "paddle", "mlx"}
 _ON_JAX = {"jax", "flax", "keras"}
 _INVERSION = r"~|logical_not|== *(0|False)|\b1(\.0?)? *- |masked_fill|where|\bnot\b|\.eq\(0"
@@ -77,8 +80,14 @@ _INVERSION = r"~|logical_not|== *(0|False)|\b1(\.0?)? *- |masked_fill|where|\bno
 class Binder:
     """Recognises and binds a definition on first use, and once."""
 
-    def __init__(self, definitions: Sequence[Definition], settings: Settings) -> None:
-        """`definitions` are all that the target has, whether asked for or not."""
+    def __init__(
+        self, definitions: Sequence[Definition], settings: Settings, matches_models: bool = False
+    ) -> None:
+        """`definitions` are all that the target has, whether asked for or not.
+
+        A whole PyTorch model is left to be observed, unless it `matches_models`.
+        """
+        self._matches_models = matches_models
         self._all, self._device, self._held = definitions, settings.device, settings.held
         self.pins = {name: read_pin(name, table) for name, table in settings.bind.items()}
         self._arrangements: dict[tuple[str, ...], Arrangement] = {}
@@ -109,16 +118,65 @@ class Binder:
                     return f"a wrapper around {binding.entry.name}, which cannot be called itself"
         return outcome
 
-    def is_left_to_a_user(self, definition: Definition) -> bool:
-        """Alone it would be unverified, and one that contains it is compared as a whole."""
+    def is_doubtful(self, definition: Definition) -> bool:
+        """Alone it would be unverified, and no pin asks for it."""
         outcome = self._outcome(definition)
         if isinstance(outcome, TargetComponent):
             doubtful = isinstance(outcome.make, Unverifiable)
         else:
             doubtful = isinstance(outcome, Binding) and bool(outcome.beyond)
-        wholes = self._bound(self.users(definition)) if doubtful else []
-        compared = any(not (whole.entry.unmatched or whole.beyond) for whole in wholes)
-        return compared and not self._pin(definition).component
+        return doubtful and not self._pin(definition).component
+
+    def is_left_to_a_user(self, definition: Definition) -> bool:
+        """It is doubtful, and one that contains it is compared as a whole."""
+        wholes = self._bound(self.users(definition)) if self.is_doubtful(definition) else []
+        return any(not (whole.entry.unmatched or whole.beyond) for whole in wholes)
+
+    def as_a_model(self, definition: Definition) -> Subject | None:
+        """None unless it is in PyTorch, and could be more than a part that is compared alone."""
+        pinned = self._pin(definition).component
+        if KIND_OF.get(pinned or "", pinned) not in (None, "transformer"):
+            return None
+        if not self._is_in_torch(definition):
+            return None
+        suggested = [suggested_kind(d, self._all) for d in (definition, *definition.uses)]
+        if not pinned and suggested[0] != "transformer":
+            if set(suggested) & set(RECURRENT) or self._is_a_part(definition):
+                return None
+            if not suggested[0] and first_effect(definition, _is_setting):
+                return None
+        return self._subject(definition, "transformer")
+
+    def seems_a_model(self, definition: Definition) -> bool:
+        kind = self.kind(definition)
+        is_a_stack = kind == ATTENDING and isinstance(self._outcome(definition), str)
+        return kind == "transformer" or (is_a_stack and definition.is_class)
+
+    def heading(self, definition: Definition, is_deep: bool) -> str:
+        """The component under which the observation of it is reported."""
+        if pinned := self._pin(definition).component:
+            return pinned
+        if is_deep or not self.kind(definition):
+            self._kinds[definition] = "transformer"
+            self._outcomes[definition] = _OBSERVED
+            return "transformer"
+        outcome = self._outcome(definition)
+        entry = outcome.entry if isinstance(outcome, Binding) else outcome
+        return "transformer" if isinstance(entry, str) else entry.component
+
+    def _is_a_part(self, definition: Definition) -> bool:
+        kind = self.kind(definition) if definition.is_class else None
+        if kind in (None, "transformer"):
+            return False
+        outcome = self._outcome(definition)
+        if isinstance(outcome, Binding):
+            return not (outcome.entry.unmatched or outcome.beyond)
+        return isinstance(outcome, TargetComponent) and isinstance(outcome.make, Violation)
+
+    def _is_in_torch(self, definition: Definition) -> bool:
+        with suppress(Unverifiable):
+            return self._library(definition).name == "torch"
+        return False
 
     def has_parameters(self, definition: Definition) -> bool:
         """A module that cannot be built is taken to have some."""
@@ -188,6 +246,8 @@ class Binder:
     def _bind(self, definition: Definition) -> Binding | TargetComponent | str:
         kind, pinned = self.kind(definition), self._pin(definition).component
         assert kind
+        if kind == "transformer" and not self._matches_models and self._is_in_torch(definition):
+            return _OBSERVED
         if not pinned and (reason := self._left_out(definition, kind)):
             return reason
         if kind not in _BINDERS:

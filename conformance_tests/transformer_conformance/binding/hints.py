@@ -243,6 +243,8 @@ CAUSAL = r".*causal.*|(is |use |apply )?mask(ed|ing)?( future)?|look ?ahead"
 NEED_WEIGHTS = r"(need|return|output|ret) (weights?|att\w*)( \w+)?"
 SEGMENTS = r".*\b(seg|segments?|token type)\b.*"
 SINKS = r"(\w+ )?sinks?( (logits?|bias))?"
+POSITIONS = r"(?!.*(emb|bias|enc|mask)).*\b(pos|positions?|offset)\b.*"
+MEMORY = r".*\b(memory|enc\w*|context|src repr\w*)\b.*"
 TRAINING = r"(is )?train(ing)?"
 
 

@@ -38,7 +38,6 @@ from transformer_spec.variants import Choice
 
 _HEAD = r".*(generator|proj\w*|head|out\w*|linear|fc\d?|classifier|logits|final\w*|unembed\w*).*"
 _DECODES = r"^(tri[ul]?|is causal|multinomial|generate square subsequent mask)$"
-_MEMORY = r".*\b(memory|enc\w*|context|src repr\w*)\b.*"
 _HANDLES_PADDING = r"(?i)([!=]=|>) *[0-3]\b|pad(?!ding_idx)|\.(eq|ne)\("
 
 
@@ -80,7 +79,7 @@ def join_stages(built: Built) -> None:
     first, second = (parameters_of(getattr(stage, "forward", stage)) for stage in (encode, decode))
     if first[0].name == second[0].name:
         raise Unverifiable("it has no forward; add one that takes the source and the target")
-    memory = [p for p in second if hints.matches(_MEMORY, p.name) and "mask" not in p.name][:1]
+    memory = [p for p in second if hints.matches(hints.MEMORY, p.name) and "mask" not in p.name][:1]
     own = {p.name: p for p in (*first, *second) if p not in memory}
 
     def both(**given: Any) -> Any:

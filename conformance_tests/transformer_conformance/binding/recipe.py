@@ -78,6 +78,9 @@ class Subject:
             raise Unverifiable(loaded.reason)
         return loaded
 
+    def nearest(self, others: Sequence[Definition]) -> Definition | None:
+        return min(others, key=_distance(self.definition), default=None)
+
     def options(self, parameter: Parameter) -> list[Value] | None:
         """What to try for an argument that is no array. None leaves it; empty is unknown."""
         if parameter.name in self.pinned:
@@ -191,20 +194,22 @@ class Built:
         for name, value in subject.definition.options.items():
             if hints.matches(hints.CONFIG, name) and name[0] != "_":
                 return value  # That of a live instance.
-        if (given := _config_given(subject)) is not None or not subject.configs:
-            return given
-        mentioned = [c for c in subject.configs if c.name in subject.definition.mentions]
-        nearest = min(mentioned or subject.configs, key=_distance(subject.definition))
+        own = [c for c in subject.configs if c.is_configuration]
+        mentioned = [c for c in own if c.name in subject.definition.mentions]
         try:
+            if installed := config_class_given(subject.definition):
+                return installed()
+            if not (nearest := subject.nearest(mentioned or own)):
+                return None
             recipe = next(recipes(Subject(nearest, "transformer", subject.library, subject.pin)))
             return recipe.build(self.sizes.config).module
         except Exception:  # Its sizes are all that most code reads from it.
             return None
 
 
-def _config_given(subject: Subject) -> Any:
-    """The configuration of an installed package that the code names for it, at its defaults."""
-    definition, source = subject.definition, subject.definition.source
+def config_class_given(definition: Definition) -> type | None:
+    """The configuration of an installed package that the code names for it."""
+    source = definition.source
     if not (source and definition.node):
         return None
     named = [n.annotation for n in ast.walk(definition.node) if isinstance(n, ast.arg)]
@@ -213,9 +218,9 @@ def _config_given(subject: Subject) -> Any:
             given = [*node.args, *(keyword.value for keyword in node.keywords)]
             named += [value.func for value in given if isinstance(value, ast.Call)]
     for name in (node.id for node in named if isinstance(node, ast.Name)):
-        if name.endswith("Config") and source.package_of(name) and not source.definition(name):
-            with suppress(Exception):
-                return source.lookup(name)()
+        is_installed = source.package_of(name) and not source.definition(name)
+        if name.endswith("Config") and is_installed and inspect.isclass(found := source.lookup(name)):
+            return found
     return None
 
 
@@ -225,6 +230,13 @@ def parameters_of(function: Any) -> list[Parameter]:
     except (TypeError, ValueError) as error:
         raise Unverifiable("its signature cannot be read; write an adapter") from error
     return [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def constructor_parameters(constructor: Any) -> list[Parameter]:
+    own = parameters_of(constructor)
+    if not own and inspect.isclass(constructor):  # A metaclass, such as Flax's, may hide them.
+        return parameters_of(constructor.__init__)[1:]
+    return own
 
 
 def assignments(
@@ -245,10 +257,7 @@ def recipes(subject: Subject, **extra: Any) -> Iterator[Recipe]:
         yield Recipe(subject, {})
         return
     constructor = subject.load(subject.sizes(PROBE, set(), extra))
-    own = parameters_of(constructor)
-    if not own and inspect.isclass(constructor):  # A metaclass, such as Flax's, may hide them.
-        own = parameters_of(constructor.__init__)[1:]
-    for arguments, guessed in assignments(subject, own):
+    for arguments, guessed in assignments(subject, constructor_parameters(constructor)):
         yield Recipe(subject, arguments, guessed)
 
 

@@ -36,6 +36,9 @@ _DERIVED: dict[str, Callable[["Sizes"], Any]] = {
 _NO_ROLES = {"d_v", "learned_positions", "architecture", "window", "input_feeding"}
 ROLES = (*sorted(CONFIG_FIELDS - _NO_ROLES | _DERIVED.keys()), *_CONSTANTS)
 
+ABSENT = object()
+"""Stands for a setting that the code's own configuration lacks."""
+
 
 class Sizes:
     """Notes in `taken` each role that the code asks for."""
@@ -79,6 +82,18 @@ class Sizes:
             role if known and (role in ("dropout", "pad") or not hints.usual_values(name)) else None
         )
 
+    def setting(self, name: str, own: Any) -> Any:
+        """An attribute of a configuration, whose value in the code's own one is `own`."""
+        role = self.role_of(name)
+        is_a_size = own is ABSENT or own is None or type(own) in (int, float)
+        if role and (isinstance(role, Fixed) or is_a_size or role == "device"):
+            return self[role]
+        if own is not ABSENT:
+            return own
+        if usual := hints.usual_values(name):
+            return usual[0].value
+        raise AttributeError(f"the configuration has no {name}")
+
     def replaces(self, name: str) -> bool:
         return self.role_of(name) is not None or hints.matches(hints.CONFIG, name)
 
@@ -99,24 +114,9 @@ class Options:
         if name.startswith("__"):
             raise AttributeError(name)
         value = self.__default(name)
-        if hints.matches(_SECTION, name) and (
-            value is self or not isinstance(value, int | str | bool)
-        ):
-            return Options(self.__sizes, lambda: None if value is self else value)
-        role = self.__sizes.role_of(name)
-        if role and (
-            isinstance(role, Fixed)
-            or value is self
-            or value is None
-            or type(value) in (int, float)
-            or role == "device"
-        ):
-            return self.__sizes[role]
-        if value is not self:
-            return value
-        if usual := hints.usual_values(name):
-            return usual[0].value
-        raise AttributeError(f"the configuration has no {name}")
+        if hints.matches(_SECTION, name) and not isinstance(value, int | str | bool):
+            return Options(self.__sizes, lambda: None if value is ABSENT else value)
+        return self.__sizes.setting(name, value)
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name)
@@ -128,15 +128,16 @@ class Options:
         return getattr(self, name) if self.__sizes.role_of(name) else default
 
     def __default(self, name: str) -> Any:
-        """This object itself stands for none."""
         if "_Options__loaded" not in vars(self):
             try:
                 self.__loaded = self.__own()
             except KeyError:
                 self.__loaded = None
         if isinstance(self.__loaded, Mapping):
-            return self.__loaded.get(name, self)
-        return self if isinstance(self.__loaded, Missing) else getattr(self.__loaded, name, self)
+            return self.__loaded.get(name, ABSENT)
+        if isinstance(self.__loaded, Missing):
+            return ABSENT
+        return getattr(self.__loaded, name, ABSENT)
 
 
 class _Vocabulary(int):

@@ -8,7 +8,7 @@ import os
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,9 +42,14 @@ class Definition:
     """None for live code."""
     filename: str = ""
     """As its code objects have it. The lines of `node` are those of this file."""
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """For a live instance, its attributes."""
+    instance: Any = None
+    """The live one that the user gave."""
     is_class: bool
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """For a live instance, its attributes."""
+        return getattr(self.instance, "__dict__", {})
 
     @property
     def file(self) -> Path | None:
@@ -161,7 +166,7 @@ class Finder:
         if _is_code(value):
             return [self._loaded(value)]
         definition = self._loaded(type(value))
-        definition.options = getattr(value, "__dict__", {})
+        definition.instance = value
         return [definition]
 
     def _written(self, source: Source, node: Defined) -> Definition:

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from transformer_conformance.discovery.definitions import Definition
+from transformer_conformance.discovery.statements import ENTRY_POINTS, Defined, methods_of
 from transformer_conformance.harness import target_code
 
 Event = tuple[str, int, str, str]
@@ -16,6 +18,22 @@ False. The call itself has the empty name."""
 def event(filename: str, function: ast.FunctionDef, argument: str = "", value: str = "") -> Event:
     first = min(node.lineno for node in (function, *function.decorator_list))
     return filename, first, argument, value
+
+
+def was_run(definition: Definition, events: Collection[Event]) -> bool:
+    """Building a module does not count, if it has a method by which it is called."""
+    if definition.node is None:
+        return False
+    if definition.is_class and not methods_of(definition.node):
+        return any(was_run(base, events) for base in definition.bases)
+    return has_run(definition.filename, definition.node, events)
+
+
+def has_run(filename: str, node: Defined, events: Collection[Event]) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return event(filename, node) in events
+    entries = [method for method in methods_of(node) if method.name in ENTRY_POINTS]
+    return any(event(filename, method) in events for method in entries or methods_of(node))
 
 
 @contextmanager

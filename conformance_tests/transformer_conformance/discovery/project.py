@@ -196,6 +196,10 @@ class Source:
                 return self._find(dotted, statement.level)
         return None
 
+    def starred(self) -> list[Source | None]:
+        """The project's modules that it imports everything from."""
+        return [self._find(star.module or "", star.level) for star in self.stars]
+
     def home_of(self, name: str) -> Source | None:
         """The project's module that `name` is imported from."""
         imports = (s for s in self.binders.get(name, ()) if isinstance(s, ast.ImportFrom))

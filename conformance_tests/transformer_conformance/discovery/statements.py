@@ -48,6 +48,14 @@ def definitions_in(node: ast.AST) -> Iterator[Defined]:
             yield from definitions_in(child)
 
 
+def methods_of(node: Defined) -> list[ast.FunctionDef]:
+    return [member for member in members_of(node) if isinstance(member, ast.FunctionDef)]
+
+
+def members_of(node: Defined) -> list[Defined]:
+    return [member for statement in node.body for member in definitions_in(statement)]
+
+
 def is_module(node: ast.AST) -> bool:
     """It has a `forward`, or derives from one of the libraries' layers."""
     if not isinstance(node, ast.ClassDef):

@@ -95,10 +95,8 @@ def _as_named(model: Any, heads: int) -> _Opened:
 
 def _bound(model: Any, heads: int) -> _Opened:
     """Its variants are those of a new instance of its class."""
-    name, run = (
-        type(model).__name__,
-        Run(model, Settings(components=["transformer"], dtypes=["float32"])),
-    )
+    name, settings = type(model).__name__, Settings(components=["transformer"], dtypes=["float32"])
+    run = Run(model, settings, matches_models=True)
     found = next((e for e in run.examinations if e.entry.name == name), None)
     if not found or not found.entry.adopt:
         why = found and (found.entry.unmatched or found.entry.flaw or found.entry.make)

@@ -52,13 +52,13 @@ class Report:
         return tuple(line for component in self.components for line in component.measured)
 
     def excuse(self, component: ComponentReport, check: CheckResult) -> str:
-        identity = component.test_id(check)
+        identity = component.identity(check)
         return next((why for key, why in self.known.items() if covers(key, identity)), "")
 
     @property
     def stale(self) -> list[str]:
         """The known failures that are none."""
-        results = [(c.test_id(check), check) for c in self.components for check in c.checks]
+        results = [(c.identity(check), check) for c in self.components for check in c.checks]
         return [key for key in self.known if is_stale(key, results, self.partial)]
 
     @property

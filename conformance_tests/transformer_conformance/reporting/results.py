@@ -72,6 +72,8 @@ class CheckResult:
     budget_used: float = 0.0
     reason: str = ""
     finding: Finding | None = None
+    part_of: tuple[str, ...] = field(default=(), repr=False)
+    """The test ids of a whole model's formula, which a known failure may be listed under."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +125,10 @@ class ComponentReport:
     def test_id(self, check: CheckResult) -> str:
         return test_id(self.name, self.component, check.requirement, check.dtype)
 
+    def identity(self, check: CheckResult) -> str:
+        """What the key of a known failure is looked for in."""
+        return "--".join([self.test_id(check), *check.part_of])
+
     @property
     def findings(self) -> list[Finding]:
         return [check.finding for check in self.checks if check.finding]
@@ -150,5 +156,8 @@ class ComponentReport:
             "conventions": dict(self.conventions),
             "variants": dict(self.variants),
             "findings": [finding.to_json() for finding in self.findings],
-            "checks": [{n: v for n, v in vars(c).items() if n != "finding"} for c in self.checks],
+            "checks": [
+                {n: v for n, v in vars(c).items() if n not in ("finding", "part_of")}
+                for c in self.checks
+            ],
         }

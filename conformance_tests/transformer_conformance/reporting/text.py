@@ -38,7 +38,8 @@ def details(report: ComponentReport) -> Iterator[str]:
     if report.variants:
         yield "variants   " + ", ".join(f"{name}={v}" for name, v in report.variants.items())
     if report.reason:
-        yield f"because    {report.reason}"
+        first, *code = report.reason.split("\n")
+        yield from (f"because    {first}", *(f"{'':<13}{line}" for line in code))
     findings = sorted(report.findings, key=_lesser)
     causes = {f.message: f.cause for f in reversed(findings) if f.cause}
     alike, inherited = defaultdict(list), defaultdict(list)

@@ -6,27 +6,21 @@ from collections.abc import Collection, Iterator, Sequence
 from transformer_conformance.binding.binder import Binder
 from transformer_conformance.binding.pins import SKIP
 from transformer_conformance.discovery.definitions import Definition
-from transformer_conformance.discovery.execution import Event, event
+from transformer_conformance.discovery.execution import Event, event, has_run, was_run
 from transformer_conformance.discovery.statements import (
-    ENTRY_POINTS,
     Defined,
-    definitions_in,
     is_module,
+    members_of,
+    methods_of,
 )
 from transformer_conformance.reporting.results import Unjudged
 from transformer_conformance.running.targets import Target
 
 _NEVER_RUN = "no check ran it"
-_WAYS_ON = 'write an adapter, or leave it out with component = "none" under [tool.tspec.bind]'
-
-
-def was_run(definition: Definition, events: Collection[Event]) -> bool:
-    """Building a module does not count, if it has a method by which it is called."""
-    if definition.node is None:
-        return False
-    if definition.is_class and not _methods(definition.node):
-        return any(was_run(base, events) for base in definition.bases)
-    return _ran(definition.filename, definition.node, events)
+_WAYS_ON = (
+    "call verify(model, example=...) on a model that runs it, write an adapter, or leave it out "
+    'with component = "none" under [tool.tspec.bind]'
+)
 
 
 def unreached(
@@ -48,7 +42,7 @@ def unreached(
         elif binder.has_parameters(definition):
             reason = f"{_reason(binder, definition)}; {_WAYS_ON}"
             yield Unjudged(name=label, kind="module", reason=reason, blocks=True)
-        elif _methods(node) or not definition.is_class:
+        elif methods_of(node) or not definition.is_class:
             yield _whole(label, node, _reason(binder, definition), nested_only=True)
 
 
@@ -82,21 +76,6 @@ def _reason(binder: Binder, definition: Definition) -> str:
     return str(entry.make) if isinstance(entry.make, Exception) else _NEVER_RUN
 
 
-def _methods(node: Defined) -> list[ast.FunctionDef]:
-    return [member for member in _members(node) if isinstance(member, ast.FunctionDef)]
-
-
-def _members(node: Defined) -> list[Defined]:
-    return [member for statement in node.body for member in definitions_in(statement)]
-
-
-def _ran(filename: str, node: Defined, events: Collection[Event]) -> bool:
-    if isinstance(node, ast.FunctionDef):
-        return event(filename, node) in events
-    entries = [method for method in _methods(node) if method.name in ENTRY_POINTS]
-    return any(event(filename, method) in events for method in entries or _methods(node))
-
-
 def _whole(name: str, node: Defined, reason: str, nested_only: bool = False) -> Unjudged:
     """A module that is defined inside other code cannot be built, and may have parameters."""
     inner = [n for n in ast.walk(node) if is_module(n) and not (nested_only and n is node)]
@@ -115,10 +94,10 @@ def _within(
             if not any(event(filename, node, argument, value) in events for value in others):
                 reason = "no check gave it another value than its default"
                 yield Unjudged(name=f"{name}({argument})", kind="argument", reason=reason)
-    for member in _members(node):
-        if _ran(filename, member, events):
+    for member in members_of(node):
+        if has_run(filename, member, events):
             yield from _within(filename, f"{name}.{member.name}", member, events)
-        elif isinstance(member, ast.FunctionDef) or _methods(member):
+        elif isinstance(member, ast.FunctionDef) or methods_of(member):
             yield _whole(f"{name}.{member.name}", member, _NEVER_RUN)
 
 

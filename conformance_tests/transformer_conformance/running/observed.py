@@ -8,7 +8,12 @@ from transformer_conformance.harness.target_code import step
 from transformer_conformance.records.exceptions import Violation
 from transformer_conformance.records.settings import Settings
 from transformer_conformance.records.target_component import TargetModel
-from transformer_conformance.reporting.results import CheckResult, ComponentReport, Finding
+from transformer_conformance.reporting.results import (
+    CheckResult,
+    ComponentReport,
+    Finding,
+    Unjudged,
+)
 from transformer_conformance.running.examination import Outcome
 from transformer_conformance.running.replay import replay
 from transformer_conformance.running.targets import Target
@@ -36,19 +41,28 @@ class Observed:
         return self.examine().report
 
     def _observe(self) -> Outcome:
+        report, unjudged = self._judged()
+        checks = tuple(map(self._with_replay, report.checks))
+        return Outcome(replace(report, checks=checks), None, tuple(unjudged))
+
+    def _judged(self) -> tuple[ComponentReport, list[Unjudged]]:
+        return self._observed(self.entry, self.settings)
+
+    def _observed(
+        self, entry: TargetModel, settings: Settings
+    ) -> tuple[ComponentReport, list[Unjudged]]:
         from transformer_conformance.observing.judging import observe  # It needs PyTorch.
 
         executed: set[Event] = set()
         with recording(self.target.files, executed):
-            report, unjudged = observe(self.entry, self.settings)
-        checks = tuple(map(self._with_replay, report.checks))
-        report = replace(report, checks=checks, executed=frozenset(executed))
-        return Outcome(report, None, tuple(unjudged))
+            report, unjudged = observe(entry, settings)
+        return replace(report, executed=frozenset(executed)), unjudged
 
     def _with_replay(self, check: CheckResult) -> CheckResult:
         if not check.finding:
             return check
-        dtype = check.dtype if self.settings.dtypes else None
+        is_cast = self.settings.dtypes or check.finding.verdict == "fragile"
+        dtype = check.dtype if is_cast else None
         line = replay(self.target, self.settings, self.entry, check.requirement, dtype)
         return replace(check, finding=replace(check.finding, replay=line))
 

@@ -10,7 +10,8 @@ import pytest
 from transformer_conformance.records.settings import Settings
 from transformer_conformance.reporting.results import CheckResult, covers, is_stale, test_id
 from transformer_conformance.reporting.text import describe
-from transformer_conformance.running.examination import Examination
+from transformer_conformance.running import overlap
+from transformer_conformance.running.examination import Examination, Job
 from transformer_conformance.running.runner import Run
 from transformer_conformance.running.targets import load_target
 from transformer_spec import InputError
@@ -22,6 +23,8 @@ class _Job:
     result: Callable[[], CheckResult]
     objection: Callable[[], str] = str
     """Why its component cannot pass, even if this check does."""
+    known_as: str = ""
+    """What the key of a known failure is looked for in, if that is more than its id."""
 
 
 def conformance_tests(
@@ -50,7 +53,8 @@ def _observed_jobs(run: Run) -> Iterator[_Job]:
     for report in (model.report() for model in run.observed):
         objection = _undeclared(report.unexpected, run.settings)
         for check in report.checks:
-            yield _Job(report.test_id(check), partial(_same, check), partial(str, objection))
+            result, objects = partial(_same, check), partial(str, objection)
+            yield _Job(report.test_id(check), result, objects, report.identity(check))
             objection = ""
 
 
@@ -62,15 +66,22 @@ def _examined_jobs(run: Run) -> Iterator[_Job]:
     for examination in run.examinations:
         name, component = examination.name, examination.component.name
         for check, dtype in examination.jobs():
+            identity = test_id(name, component, check.requirement, dtype)
             yield _Job(
-                test_id(name, component, check.requirement, dtype),
-                partial(examination.result, check, dtype),
-                partial(_objection, examination) if check.is_formula else str,
+                identity,
+                partial(_result, run, examination, (check, dtype), identity),
+                partial(_objection, run, examination) if check.is_formula else str,
             )
 
 
-def _objection(examination: Examination) -> str:
-    if doubt := examination.entry.unmatched or examination.entry.doubt:
+def _result(run: Run, examination: Examination, job: Job, identity: str) -> CheckResult:
+    models = run.models_around(examination)
+    return overlap.beside(examination.result(*job), identity, models, run.settings.known)
+
+
+def _objection(run: Run, examination: Examination) -> str:
+    doubt = examination.entry.unmatched or examination.entry.doubt
+    if doubt and not any(model.measured for model in run.models_around(examination)):
         return f"unverified: {doubt}"
     return _undeclared(examination.unexpected, examination.settings)
 
@@ -84,7 +95,7 @@ def _require_a_pass(job: _Job, settings: Settings) -> None:
     if result.finding:
         text = "\n".join(describe([result.finding]))
         for key, reason in settings.known.items():
-            if covers(key, job.identity):
+            if covers(key, job.known_as or job.identity):
                 pytest.xfail(reason)
         if not result.finding.counts(settings.strict):
             pytest.xfail(text)
@@ -98,7 +109,8 @@ def _require_a_pass(job: _Job, settings: Settings) -> None:
 
 
 def _require_current(key: str, jobs: list[_Job], settings: Settings) -> None:
-    results = [(job.identity, job.result()) for job in jobs if covers(key, job.identity)]
+    named = [(job.known_as or job.identity, job) for job in jobs]
+    results = [(identity, job.result()) for identity, job in named if covers(key, identity)]
     if is_stale(key, results, settings.is_partial):
         pytest.fail(f"{key} is listed as a known failure, and is none", pytrace=False)
 

@@ -1,0 +1,126 @@
+"""The whole PyTorch models of a target: the outermost definitions in which attention runs."""
+
+import ast
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from transformer_conformance.binding.binder import Binder
+from transformer_conformance.binding.recipe import Subject
+from transformer_conformance.discovery.definitions import Definition
+from transformer_conformance.discovery.execution import Event, recording, was_run
+from transformer_conformance.harness.target_code import quiet, step
+from transformer_conformance.records.exceptions import Raised, Unverifiable, Violation
+from transformer_spec import InputError
+
+if TYPE_CHECKING:
+    from transformer_conformance.assembling.assembly import Assembly
+
+WHOLE = ("transformer", "rotary_decoder")
+"""The components that are whole models."""
+
+
+@dataclass(frozen=True)
+class Found:
+    definition: Definition
+    assembly: "Assembly"
+    component: str
+    executed: frozenset[Event]
+    """The calls into the target's files that building and calling it make."""
+    again: Callable[[], "Assembly"]
+    """The same, with other values for the constructor's guesses."""
+
+    def runs(self, definition: Definition) -> bool:
+        return definition is self.definition or was_run(definition, self.executed)
+
+
+class Models:
+    def __init__(
+        self, binder: Binder, context: Sequence[Definition], files: Collection[str]
+    ) -> None:
+        self._binder, self._context, self._files = binder, context, files
+        self.found: list[Found] = []
+        self._errors: dict[Definition, Exception] = {}
+
+    def search(self, definitions: Sequence[Definition]) -> None:
+        """A function is tried only for a class that cannot be built without it."""
+        for definition in sorted(definitions, key=lambda d: (not d.is_class, -len(d.uses))):
+            if not definition.is_class and definition is not definitions[0]:
+                continue
+            self._try(definition)
+            builders = [d for d in definitions if definition in d.direct_uses and not d.is_class]
+            for builder in builders if definition in self._errors else ():
+                self._try(builder)
+        for function in (d for d in definitions if not d.is_class):
+            if not any(self.runs(used) for used in function.direct_uses if used.is_module):
+                self._try(function)
+
+    def runs(self, definition: Definition) -> bool:
+        return any(found.runs(definition) for found in self.found)
+
+    def failures(self) -> Iterator[tuple[Definition, Exception]]:
+        """The models that nothing could run. A class and its builder are one model."""
+        told: set[Definition] = set()
+        for definition, error in self._errors.items():
+            if self._binder.seems_a_model(definition) and not self.runs(definition):
+                if definition not in told and not any(definition in d.uses for d in told):
+                    yield definition, error
+                told |= {definition, *(d for d in self._errors if definition in d.direct_uses)}
+
+    def has_failed(self, definition: Definition) -> bool:
+        return any(definition is failed for failed, _ in self.failures())
+
+    def _try(self, definition: Definition) -> None:
+        if self.runs(definition) or definition in self._errors:
+            return
+        if not (definition.is_module if definition.is_class else _makes_a_module(definition)):
+            return
+        if not (subject := self._binder.as_a_model(definition)):
+            return
+        from transformer_conformance.assembling.assembly import NoModel  # It needs PyTorch.
+
+        subject = replace(subject, configs=[d for d in self._context if d.is_class])
+        executed: set[Event] = set()
+        try:
+            with suppress(NoModel):
+                assembly = self._assemble(subject, executed)
+                component = self._binder.heading(definition, assembly.is_deep)
+                again = partial(self._assemble, subject, set(), is_varied=True)
+                self.found.append(
+                    Found(definition, assembly, component, frozenset(executed), again)
+                )
+        except InputError:
+            raise
+        except Exception as error:
+            is_finding = isinstance(error, Violation) and not isinstance(error, Raised)
+            self._errors[definition] = error if is_finding else _with_the_way_on(definition, error)
+
+    def _assemble(
+        self, subject: Subject, executed: set[Event], is_varied: bool = False
+    ) -> "Assembly":
+        from transformer_conformance.assembling.assembly import assemble
+
+        name = f"assembling {subject.definition.label}"
+        with step(name), quiet(), subject.library.seeded(0), recording(self._files, executed):
+            return assemble(subject, is_varied)
+
+
+def _makes_a_module(function: Definition) -> bool:
+    """It returns something, and calls a class of the target's modules or of PyTorch's."""
+    nodes = list(ast.walk(function.node)) if function.node else []
+    called = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
+    own = {used.name for used in function.direct_uses if used.is_module}
+    builds = any(name.rpartition(".")[2] in own or "nn.Transformer" in name for name in called)
+    return builds and any(isinstance(node, ast.Return) and node.value for node in nodes)
+
+
+def _with_the_way_on(definition: Definition, error: Exception) -> Unverifiable:
+    own = isinstance(error, Unverifiable | Violation)
+    return Unverifiable(
+        f"it could not be built and called: {error if own else repr(error)}; build it yourself:\n"
+        "from transformer_conformance import verify\n"
+        f"model = {definition.name}(...)\n"
+        "print(verify(model, example=(...,)))  # the arguments of one call"
+    )
