@@ -109,7 +109,7 @@ class Models:
 
 def _makes_a_module(function: Definition) -> bool:
     """It returns something, and calls a class of the target's modules or of PyTorch's."""
-    nodes = list(ast.walk(function.node)) if function.node else []
+    nodes = function.nodes
     called = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
     own = {used.name for used in function.direct_uses if used.is_module}
     builds = any(name.rpartition(".")[2] in own or "nn.Transformer" in name for name in called)

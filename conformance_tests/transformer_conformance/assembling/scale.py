@@ -66,7 +66,8 @@ class Proportional(Scale):
     def _choose_factor(self) -> int:
         if self._width <= _WIDEST_KEPT:
             return 1
-        fewest = (n for n in range(_USUAL.heads, self._heads) if self._heads % n == 0)
+        is_grouped = any(count < self._heads for count in self._of("kv_heads"))
+        fewest = (n for n in range(3 + is_grouped, self._heads) if self._heads % n == 0)
         return self._heads // next(fewest, self._heads)
 
     def __call__(self, name: str, value: Any) -> Any:

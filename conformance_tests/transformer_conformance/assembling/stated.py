@@ -28,25 +28,22 @@ def computed_globals(definition: Definition) -> set[str]:
 
 def class_attributes(definition: Definition) -> dict[str, Any]:
     """The fields of a configuration, in its body or set on `self`."""
-    return _literals(_assigned(ast.walk(definition.node))) if definition.node else {}
+    return _literals(_assigned(definition.nodes))
 
 
 def given_by_callers(definition: Definition, parameters: Sequence[str]) -> dict[str, Any]:
     """What the first call in its own file passes to it, as literals or as literal globals."""
-    source = definition.source
-    for node in _nodes(source) if source else ():
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == definition.name:
-            named = [(keyword.arg or "", keyword.value) for keyword in node.keywords]
-            known = dict(_own_globals(source)) if source else {}
-            pairs = [*zip(parameters, node.args, strict=False), *named]
-            return _literals((name, known.get(getattr(x, "id", ""), x)) for name, x in pairs)
-    return {}
+    if not (source := definition.source) or not (calls := source.calls[definition.name]):
+        return {}
+    named = [(keyword.arg or "", keyword.value) for keyword in calls[0].keywords]
+    pairs, known = [*zip(parameters, calls[0].args, strict=False), *named], dict(_own_globals(source))
+    return _literals((name, known.get(getattr(x, "id", ""), x)) for name, x in pairs)
 
 
 def fields_read(definition: Definition, parameter: str) -> set[str]:
     """The attributes and the keys that its code reads from the argument of this name."""
     found = set()
-    for node in ast.walk(definition.node) if definition.node else ():
+    for node in definition.nodes:
         match node:
             case ast.Attribute(ast.Name(name), field) if name == parameter:
                 found.add(field)
@@ -57,7 +54,7 @@ def fields_read(definition: Definition, parameter: str) -> set[str]:
 
 def dictionary_with(keys: set[str], definition: Definition) -> dict[str, Any]:
     """The first dictionary in its file that has most of these keys."""
-    for node in _nodes(definition.source) if definition.source and keys else ():
+    for node in definition.source.nodes if definition.source and keys else ():
         entries: dict[str, ast.expr] = {}
         match node:
             case ast.Dict(names, values):
@@ -70,17 +67,14 @@ def dictionary_with(keys: set[str], definition: Definition) -> dict[str, Any]:
     return {}
 
 
-def _nodes(source: Source) -> Iterator[ast.AST]:
-    return (node for statement in source.reading.statements for node in ast.walk(statement))
-
-
 def _globals(definition: Definition) -> Iterator[tuple[str, ast.expr]]:
     """In its parts' files and its own, and in those that they import a global from."""
+    homes: list[Source | None] = []
     for part in (*reversed(definition.uses), definition):
         if source := part.source:
-            homes = (source.home_of(name) for name in sorted(part.mentions))
-            for home in (*filter(None, [*homes, *source.starred()]), source):
-                yield from _own_globals(home)
+            homes += [*map(source.home_of, sorted(part.mentions)), *source.starred(), source]
+    for home in filter(None, reversed(dict.fromkeys(reversed(homes)))):
+        yield from _own_globals(home)
 
 
 def _own_globals(source: Source) -> Iterator[tuple[str, ast.expr]]:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from inspect import Parameter
 from typing import Any
 
@@ -162,6 +163,7 @@ def matches(pattern: str, name: str) -> bool:
     return bool(re.fullmatch(pattern, words(name)))
 
 
+@cache
 def size_roles(name: str, kind: str) -> tuple[str, ...]:
     """The likeliest first."""
     table = [*_FOR_KIND.get(kind, ()), *_SIZES]

@@ -212,11 +212,10 @@ def config_class_given(definition: Definition) -> type | None:
     source = definition.source
     if not (source and definition.node):
         return None
-    named = [n.annotation for n in ast.walk(definition.node) if isinstance(n, ast.arg)]
-    for node in (n for statement in source.reading.statements for n in ast.walk(statement)):
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == definition.name:
-            given = [*node.args, *(keyword.value for keyword in node.keywords)]
-            named += [value.func for value in given if isinstance(value, ast.Call)]
+    named = [n.annotation for n in definition.nodes if isinstance(n, ast.arg)]
+    for call in source.calls[definition.name]:
+        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        named += [value.func for value in given if isinstance(value, ast.Call)]
     for name in (node.id for node in named if isinstance(node, ast.Name)):
         is_installed = source.package_of(name) and not source.definition(name)
         if name.endswith("Config") and is_installed and inspect.isclass(found := source.lookup(name)):

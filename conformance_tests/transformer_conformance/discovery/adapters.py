@@ -27,11 +27,10 @@ def holds_adapter(source: Source, attribute: str, seen: tuple[Source, ...] = ())
 
 def _makes_adapter(source: Source) -> bool:
     names = {name: source.package_of(name) for name in source.binders}
-    nodes = (node for statement in source.reading.statements for node in ast.walk(statement))
     mentioned = any(
         (isinstance(node, ast.alias) and node.name in ("Adapter", "*"))
         or (isinstance(node, ast.Attribute) and node.attr == "Adapter")
-        for node in nodes
+        for node in source.nodes
     )
     packages = {*names.values(), *((star.module or "") for star in source.stars)}
     return "transformer_adapters" in packages or (mentioned and "transformer_spec" in packages)

@@ -64,11 +64,14 @@ class Definition:
         return f"{shortest(Path(self.filename))}:{self.node.lineno}"
 
     @cached_property
+    def nodes(self) -> list[ast.AST]:
+        return list(ast.walk(self.node)) if self.node else []
+
+    @cached_property
     def mentions(self) -> frozenset[str]:
         """Every identifier in its own code."""
         fields = ("id", "attr", "arg")
-        nodes = ast.walk(self.node) if self.node else ()
-        return frozenset(v for node in nodes for f in fields if (v := getattr(node, f, None)))
+        return frozenset(v for node in self.nodes for f in fields if (v := getattr(node, f, None)))
 
     @property
     def is_configuration(self) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 
 from transformer_conformance.discovery.definitions import Definition
 
@@ -71,6 +72,7 @@ _COMPUTES = {
 """What sets the thing itself apart from a wrapper, a helper or a stub that bears its name."""
 
 
+@cache
 def words(name: str) -> str:
     """`MultiHeadAttention` and `multi_head_attention` both give `multi head attention`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)

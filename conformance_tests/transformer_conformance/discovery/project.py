@@ -117,6 +117,7 @@ class Source:
         self._pending: set[str] = set()
         self._numbers: dict[str, float] = {}
         """Kept out of the module, since a component of another kind may replace them."""
+        self._neighbours: dict[Path, Source | None] = {}
         self.reading = read(self.file) if os.path.lexists(self.file) else Reading(self.file)
         for statement in self.reading.statements:
             self._index(statement)
@@ -129,6 +130,19 @@ class Source:
             __builtins__=fallback, __file__=str(self.file), __getattr__=self._attribute
         )
         sys.modules[self.module.__name__] = self.module  # Dataclasses look for it there.
+
+    @cached_property
+    def nodes(self) -> list[ast.AST]:
+        return [node for statement in self.reading.statements for node in ast.walk(statement)]
+
+    @cached_property
+    def calls(self) -> dict[str, list[ast.Call]]:
+        """By the name of what is called."""
+        found = defaultdict(list)
+        for node in self.nodes:
+            if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+                found[node.func.id].append(node)
+        return found
 
     def definition(self, name: str, seen: tuple[Source, ...] = ()) -> tuple[Source, Defined] | None:
         """The class or function of the project that `name` means here. Runs nothing."""
@@ -243,7 +257,8 @@ class Source:
     def _is_setting(self, name: str) -> bool:
         """A plain value, as opposed to a function or a module that happens to bear such a name."""
         imported = self.package_of(name) and not self._find(self.package_of(name), 0)
-        return not (imported or self.definition(name) or self.imported_source(name))
+        is_submodule = self.path.is_dir() and self._at(self.path / name)
+        return not (imported or is_submodule or self.definition(name) or self.imported_source(name))
 
     def _define(self, name: str) -> Any:
         if name in self._pending:
@@ -306,6 +321,11 @@ class Source:
         return next(filter(None, (self._at(root.joinpath(*parts)) for root in roots)), None)
 
     def _at(self, stem: Path) -> Source | None:
+        if stem not in self._neighbours:
+            self._neighbours[stem] = self._look_at(stem)
+        return self._neighbours[stem]
+
+    def _look_at(self, stem: Path) -> Source | None:
         file = stem.with_name(f"{stem.name}.py")
         try:
             if file.is_file() and not (stem / "__init__.py").is_file():
