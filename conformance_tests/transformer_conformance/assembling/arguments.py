@@ -14,11 +14,9 @@ from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.layouts import BATCH_FIRST, Layout
 from transformer_conformance.binding.mask_forms import BLANKS, MaskForm
 
-PADDED = 3
-"""How many positions at the end of a sequence a padding mask hides."""
-
 _FIRST_WORD, _WORDS = 4, 60
 _MOST_WIDTHS = 6
+_HIDDEN = {"padding": slice(-2, None), "gap": slice(1, 3)}
 
 
 @dataclass(frozen=True)
@@ -48,12 +46,14 @@ class Mask:
     """The argument whose positions are the keys."""
     rows: str
     purpose: str = "open"
-    """open, causal or padding."""
+    """open, causal, padding, or gap: padding inside, where a causal mask does not hide it."""
 
     def allowed(self, queries: int, keys: int) -> np.ndarray[Any, Any]:
         if self.purpose == "causal":
             return np.tri(queries, keys, dtype=bool)
-        return np.tile(np.arange(keys) < keys - PADDED * (self.purpose == "padding"), (queries, 1))
+        allowed = np.ones((queries, keys), bool)
+        allowed[:, _HIDDEN.get(self.purpose, slice(0))] = False
+        return allowed
 
 
 Argument = Sequence | Counting | Mask | Fixed
@@ -112,7 +112,7 @@ class Arguments:
             shape = tuple(getattr(values[name], "shape", ()))
             match argument:
                 case Mask(form, hides, _, purpose):
-                    whose = {"padding": f"the padding of {hides}"}.get(purpose, purpose)
+                    whose = f"the padding of {hides}" if purpose in _HIDDEN else purpose
                     parts.append(f"{name}: {whose}, {form}")
                 case Sequence(kind):
                     parts.append(f"{name}: {kind} {shape}")

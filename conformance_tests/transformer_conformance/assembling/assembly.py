@@ -1,16 +1,16 @@
 """One definition, built and called."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from transformer_conformance.assembling import stages
-from transformer_conformance.assembling.arguments import Arguments, Mask, Sequence
+from transformer_conformance.assembling.arguments import Arguments, Counting, Mask, Sequence
 from transformer_conformance.assembling.building import Model, builds, preparations, spelled
 from transformer_conformance.assembling.calling import LENGTHS, Caller
 from transformer_conformance.assembling.masks import Masks
@@ -20,6 +20,7 @@ from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.layouts import ONE_SAMPLE
 from transformer_conformance.binding.recipe import Built, Subject
 from transformer_conformance.discovery.definitions import Definition
+from transformer_conformance.discovery.execution import Event, recording
 from transformer_conformance.records.exceptions import Raised, Unverifiable, Violation
 from transformer_conformance.records.target_component import TargetModel
 from transformer_spec.adapter import WholeModel
@@ -27,7 +28,10 @@ from transformer_spec.adapter import WholeModel
 _MOST_BUILDS = 4
 _NARROWEST_HEAD, _MOST_PRODUCTS = 4, 100
 """Past these, a guess has taken a width for a number of heads or of layers."""
+_UNKNOWN = "takes {}, and the suite cannot tell what to pass for it"
 _OPTIONAL = r".*\b(cache|past|labels?|targets?)\b.*"
+
+Scope = Callable[[], AbstractContextManager[Any]]
 
 
 class NoModel(Exception):
@@ -40,13 +44,15 @@ class Assembly:
     example: dict[str, Any]
     built: str
     called: str
-    scope: Callable[[], AbstractContextManager[Any]]
+    scope: Scope
     """Its code reads the right globals only within this."""
     is_deep: bool
     """Whether it is more than one layer: it reads ids or an image, or has a count of layers."""
     guesses: list[str] = field(default_factory=list)
     """The constructor's arguments whose values came from nowhere in the code."""
     call_guesses: list[str] = field(default_factory=list)
+    executed: frozenset[Event] = frozenset()
+    """The calls into the target's files that building and calling it make."""
 
     def entry(self, definition: Definition, component: str) -> TargetModel:
         return TargetModel(
@@ -58,15 +64,19 @@ class Assembly:
         )
 
 
-def assemble(subject: Subject, is_varied: bool = False) -> Assembly:
+def assemble(subject: Subject, files: Collection[str], is_varied: bool = False) -> Assembly:
     """Raises `NoModel`, `Unverifiable`, or a `Violation` that no way of calling it explains."""
     errors: list[str] = []
     refusals: list[str] = []
-    for count, (model, built) in enumerate(_instances(subject, errors, is_varied)):
-        if found := _called(subject, model, built, refusals):
-            return found
-        if count + 1 == _MOST_BUILDS:
+    instances = _instances(subject, errors, is_varied)
+    for _ in range(_MOST_BUILDS):
+        executed: set[Event] = set()
+        with recording(files, executed):
+            instance = next(instances, None)
+        if instance is None:
             break
+        if found := _called(subject, *instance, refusals, partial(recording, files, executed)):
+            return replace(found, executed=frozenset(executed))
     raise Unverifiable(next(iter(refusals + errors), "it cannot be built"))
 
 
@@ -82,8 +92,9 @@ def _instances(
 
 
 def _called(
-    subject: Subject, model: nn.Module, built: Built | None, refusals: list[str]
+    subject: Subject, model: nn.Module, built: Built | None, refusals: list[str], recorded: Scope
 ) -> Assembly | None:
+    """Only what the call that is found runs is `recorded`, and none of the trials before it."""
     if any(isinstance(part, nn.RNNBase | nn.RNNCellBase) for part in model.modules()):
         raise NoModel("it is recurrent")
     how = [spelled(built.recipe)] if built else ["the instance that was given"]
@@ -94,10 +105,14 @@ def _called(
     with scope():
         caller = Caller(probe, subject.pin, heads, _numbers_in(model, built))
         arguments = _find(probe, caller)
-        for preparation in preparations(built) if built and not arguments else ():
-            how.append(preparation)
-            if arguments := _find(probe, caller):
+        steps_left = preparations(built) if built else iter(())
+        while not arguments:
+            with recorded():
+                preparation = next(steps_left, "")
+            if not preparation:
                 break
+            how.append(preparation)
+            arguments = _find(probe, caller)
         if not arguments:
             if not (plan and plan.guesses):
                 _require_any_length(probe, caller, model)
@@ -111,12 +126,17 @@ def _called(
             arguments = caller.reaching_more(arguments)
             masks = Masks(probe, subject.pin, arguments, caller.left_at_none(arguments))
             arguments = masks.arguments
+            if odd := [n for n in masks.unused if n not in masks.named and _is_mask(arguments, n)]:
+                refusals.append(f"{how[0]} {_UNKNOWN.format(odd[0])}")
+                return None
             states, used = probe.output(arguments), probe.sight(arguments).parameters
         if len(how) == 1 and not subject.pin.layout:
             _require_any_batch(arguments, built)
         for head in stages.heads_for(model, used, states)[:1] if states is not None else ():
             stages.add_head(model, head)
             steps.append(f"then {head}")
+        with probe.on_loan(), recorded():
+            probe.output(arguments)
     kinds = {sequence.kind for sequence in arguments.sequences.values()}
     return Assembly(
         model,
@@ -128,6 +148,10 @@ def _called(
         plan.guesses if plan else [],
         _guessed_in(arguments, masks, subject),
     )
+
+
+def _is_mask(arguments: Arguments, name: str) -> bool:
+    return isinstance(arguments.given.get(name), Mask)
 
 
 def _find(probe: Probe, caller: Caller) -> Arguments | None:
@@ -155,7 +179,7 @@ def _implausible(sight: Sight, arguments: Arguments, has_guesses: bool) -> str:
     read = {node.argument for node in sight.flow.vectors}
     vectors = {name for name, x in arguments.sequences.items() if x.kind != "ids"}
     if unknown := sorted(vectors - read) or list(arguments.sequences)[2:]:
-        return f"takes {unknown[0]}, and the suite cannot tell what to pass for it"
+        return _UNKNOWN.format(unknown[0])
     is_odd = min(sight.products[0][0].shape[-2:]) < _NARROWEST_HEAD
     if has_guesses and (is_odd or len(sight.products) > _MOST_PRODUCTS):
         return "has sizes whose names do not say what they are"
@@ -171,7 +195,7 @@ def _guessed_in(arguments: Arguments, masks: Masks, subject: Subject) -> list[st
     return [
         name
         for name, x in arguments.given.items()
-        if name in masks.unused or isinstance(x, Fixed)
+        if name in masks.unused or isinstance(x, Fixed) or (isinstance(x, Counting) and x.step)
         if name not in subject.pinned and not (name in masks.named and has_causal)
         if name in masks.named or not hints.matches(harmless, name)
     ]

@@ -11,12 +11,13 @@ import torch
 from transformer_conformance.assembling.arguments import Arguments, Mask
 from transformer_conformance.assembling.probe import Probe, Sight, same
 from transformer_conformance.binding import hints
-from transformer_conformance.binding.mask_forms import PER_KEY, PER_QUERY
+from transformer_conformance.binding.mask_forms import LENGTHS, PER_KEY, PER_QUERY
 from transformer_conformance.binding.pins import Pin
 from transformer_conformance.records.exceptions import Raised
 
 _MOST_UNNAMED = 6
 _OF_TARGET = r".*\b(tgt|trg|tar|target|dec\w*|causal|look|future|subsequent|no ?pe[ae]k|y)\b.*"
+_CAUSAL = r".*(causal|look|future|subsequent).*"
 _OF_ATTENTION = r"(.*\b(att\w*|pad\w*|key|src|source|tgt|trg|target|causal|memory)\b.*)?mask"
 _PADDING_FORMS = sorted(PER_KEY, key=lambda form: form.shape != "batch, keys") + PER_QUERY
 _CAUSAL_FORMS = sorted(PER_QUERY, key=lambda form: form.shape != "queries, keys")
@@ -32,8 +33,9 @@ class Masks:
         unnamed = [name for name in names if name not in self.named][:_MOST_UNNAMED]
         self.unused: list[str] = []
         """The arguments that may be masks, and are given none that hides anything."""
-        # Those that are surely for padding come first, so that a general one is not taken for it.
-        for name in sorted(self.named, key=lambda n: not hints.matches(hints.PADDING, n)) + unnamed:
+        # Those whose names tell come first, so that a general one is not taken for them.
+        self.named.sort(key=lambda n: [not hints.matches(x, n) for x in (_CAUSAL, hints.PADDING)])
+        for name in self.named + unnamed:
             if mask := self._choose(name):
                 self.arguments = self.arguments.but(name, mask)
             else:
@@ -46,14 +48,17 @@ class Masks:
     def _choose(self, name: str) -> Mask | None:
         probe, arguments = self._probe, self.arguments
         before, sight = probe.output(arguments), probe.sight(arguments)
-        wanted = [mask for mask in self._purposes(name) if not _all_obey(sight, arguments, mask)]
+        wanted = [
+            mask for mask in self._purposes(name, sight) if not _all_obey(sight, arguments, mask)
+        ]
         is_ignored = same(before, probe.output(arguments, {name: _Unusable()}))
         fallback, is_optional = None, not isinstance(arguments.given.get(name), Mask)
         for purpose in wanted:
             forms = _CAUSAL_FORMS if purpose.purpose == "causal" else _PADDING_FORMS
+            forms = [x for x in forms if x.encoding != LENGTHS or purpose.purpose != "gap"]
             pinned = self._pin.masks.get(name)
-            if pinned and (pinned.per_query or purpose.purpose != "causal"):
-                return replace(purpose, form=pinned)
+            if pinned in forms:
+                return replace(purpose, form=pinned or purpose.form)
             obeying = _count_obeying(sight, arguments, purpose)
             for mask in (replace(purpose, form=form) for form in ([] if pinned else forms)):
                 other, opened = (arguments.but(name, m) for m in (mask, _opened(mask)))
@@ -76,15 +81,17 @@ class Masks:
         except Raised:
             return 0
 
-    def _purposes(self, name: str) -> Iterator[Mask]:
+    def _purposes(self, name: str, sight: Sight) -> Iterator[Mask]:
         """A name that tells decides, so that two masks which the code exchanges are a fault."""
         form = _PADDING_FORMS[0]
         source, *others = self.arguments.sequences
         is_padding = hints.matches(hints.PADDING, name)
-        is_causal = hints.matches(r".*(causal|look|future|subsequent).*", name)
+        is_causal = hints.matches(_CAUSAL, name)
         if not others:
-            yield from [Mask(form, source, source, "padding")] * (not is_causal)
-            yield from [Mask(form, source, source, "causal")] * (not is_padding)
+            causal = Mask(form, source, source, "causal")
+            purpose = "gap" if _count_obeying(sight, self.arguments, causal) else "padding"
+            yield from [replace(causal, purpose=purpose)] * (not is_causal)
+            yield from [causal] * (not is_padding)
             return
         if hints.matches(f"{_OF_TARGET}|x|q(uery)?", source) or hints.matches(
             hints.SOURCE, others[0]
@@ -118,7 +125,7 @@ def _obeyed(sight: Sight, arguments: Arguments, mask: Mask) -> Iterator[bool]:
     rows = {arguments.length(name) for name in arguments.sequences}
     for queries in [keys] if mask.purpose == "causal" else rows:
         allowed = torch.from_numpy(mask.allowed(queries, keys))
-        judged = slice(None) if mask.purpose == "causal" else slice(queries // 2, -3)
+        judged = slice(None) if mask.purpose == "causal" else slice(queries // 2, -2)
         for weights in sight.weights(queries, keys):
             seen = (weights.cpu() > 0).any(0)
             yield bool(not seen[judged][~allowed[judged]].any() and seen[allowed].any())

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from transformer_conformance.binding.binder import Binder
 from transformer_conformance.binding.recipe import Subject
 from transformer_conformance.discovery.definitions import Definition
-from transformer_conformance.discovery.execution import Event, recording, was_run
+from transformer_conformance.discovery.execution import was_run
 from transformer_conformance.harness.target_code import quiet, step
 from transformer_conformance.records.exceptions import Raised, Unverifiable, Violation
 from transformer_spec import InputError
@@ -27,13 +27,11 @@ class Found:
     definition: Definition
     assembly: "Assembly"
     component: str
-    executed: frozenset[Event]
-    """The calls into the target's files that building and calling it make."""
     again: Callable[[], "Assembly"]
     """The same, with other values for the constructor's guesses."""
 
     def runs(self, definition: Definition) -> bool:
-        return definition is self.definition or was_run(definition, self.executed)
+        return definition is self.definition or was_run(definition, self.assembly.executed)
 
 
 class Models:
@@ -45,15 +43,15 @@ class Models:
         self._errors: dict[Definition, Exception] = {}
 
     def search(self, definitions: Sequence[Definition]) -> None:
-        """A function is tried only for a class that cannot be built without it."""
-        for definition in sorted(definitions, key=lambda d: (not d.is_class, -len(d.uses))):
-            if not definition.is_class and definition is not definitions[0]:
-                continue
-            self._try(definition)
-            builders = [d for d in definitions if definition in d.direct_uses and not d.is_class]
-            for builder in builders if definition in self._errors else ():
-                self._try(builder)
-        for function in (d for d in definitions if not d.is_class):
+        """The outermost first. A function is tried only for a class that nothing else has run."""
+        functions = [d for d in definitions if not d.is_class]
+        for definition in sorted(definitions, key=lambda d: -len(d.uses)):
+            if definition.is_class:
+                self._try(definition)
+                for builder in (d for d in functions if definition in d.direct_uses):
+                    if definition in self._errors and not self.runs(definition):
+                        self._try(builder)
+        for function in functions:
             if not any(self.runs(used) for used in function.direct_uses if used.is_module):
                 self._try(function)
 
@@ -82,29 +80,24 @@ class Models:
         from transformer_conformance.assembling.assembly import NoModel  # It needs PyTorch.
 
         subject = replace(subject, configs=[d for d in self._context if d.is_class])
-        executed: set[Event] = set()
         try:
             with suppress(NoModel):
-                assembly = self._assemble(subject, executed)
+                assembly = self._assemble(subject)
                 component = self._binder.heading(definition, assembly.is_deep)
-                again = partial(self._assemble, subject, set(), is_varied=True)
-                self.found.append(
-                    Found(definition, assembly, component, frozenset(executed), again)
-                )
+                again = partial(self._assemble, subject, is_varied=True)
+                self.found.append(Found(definition, assembly, component, again))
         except InputError:
             raise
         except Exception as error:
             is_finding = isinstance(error, Violation) and not isinstance(error, Raised)
             self._errors[definition] = error if is_finding else _with_the_way_on(definition, error)
 
-    def _assemble(
-        self, subject: Subject, executed: set[Event], is_varied: bool = False
-    ) -> "Assembly":
+    def _assemble(self, subject: Subject, is_varied: bool = False) -> "Assembly":
         from transformer_conformance.assembling.assembly import assemble
 
         name = f"assembling {subject.definition.label}"
-        with step(name), quiet(), subject.library.seeded(0), recording(self._files, executed):
-            return assemble(subject, is_varied)
+        with step(name), quiet(), subject.library.seeded(0):
+            return assemble(subject, self._files, is_varied)
 
 
 def _makes_a_module(function: Definition) -> bool:

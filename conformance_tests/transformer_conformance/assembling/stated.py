@@ -36,7 +36,10 @@ def given_by_callers(definition: Definition, parameters: Sequence[str]) -> dict[
     if not (source := definition.source) or not (calls := source.calls[definition.name]):
         return {}
     named = [(keyword.arg or "", keyword.value) for keyword in calls[0].keywords]
-    pairs, known = [*zip(parameters, calls[0].args, strict=False), *named], dict(_own_globals(source))
+    pairs, known = (
+        [*zip(parameters, calls[0].args, strict=False), *named],
+        dict(_own_globals(source)),
+    )
     return _literals((name, known.get(getattr(x, "id", ""), x)) for name, x in pairs)
 
 

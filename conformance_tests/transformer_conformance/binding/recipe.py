@@ -218,7 +218,11 @@ def config_class_given(definition: Definition) -> type | None:
         named += [value.func for value in given if isinstance(value, ast.Call)]
     for name in (node.id for node in named if isinstance(node, ast.Name)):
         is_installed = source.package_of(name) and not source.definition(name)
-        if name.endswith("Config") and is_installed and inspect.isclass(found := source.lookup(name)):
+        if (
+            name.endswith("Config")
+            and is_installed
+            and inspect.isclass(found := source.lookup(name))
+        ):
             return found
     return None
 

@@ -105,7 +105,7 @@ class Definition:
 
     @cached_property
     def direct_uses(self) -> list[Definition]:
-        return [other for other in self.find_uses() if other is not self]
+        return [other for other in dict.fromkeys(self.find_uses()) if other is not self]
 
     @cached_property
     def uses(self) -> list[Definition]:

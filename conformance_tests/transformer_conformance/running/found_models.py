@@ -39,7 +39,7 @@ class FoundModel(Observed):
                 report = replace(report, checks=(*report.checks, *self._in_half_precision()))
         report = self._without_guesses(_with_causality(report, found.definition, settings))
         checks = [self._with_former_ids(c) for c in report.checks if self._is_asked_for(c)]
-        executed = report.executed | found.executed
+        executed = report.executed | found.assembly.executed
         # The accounting of the file lists its functions, with those that other checks ran left out.
         own = [x for x in unjudged if self.target.named or x.kind not in ("function", "argument")]
         own += [x for x in unjudged if x not in own and x.name in found.assembly.example]
@@ -62,7 +62,9 @@ class FoundModel(Observed):
         settings = replace(self.settings, checks=(), dtypes=["bfloat16"])
         note = "nobody asked for bfloat16; with --dtype bfloat16 it counts"
         for check in self._observed(self.entry, settings)[0].checks:
-            if check.finding and check.finding.cause and check.dtype == "bfloat16":
+            if check.finding and check.finding.verdict == "fragile":
+                yield check
+            elif check.finding and check.finding.cause:
                 finding = replace(check.finding, verdict="fragile", note=note, accept="")
                 yield replace(check, finding=finding)
 

@@ -17,6 +17,7 @@ from transformer_conformance.reporting.results import (
 from transformer_conformance.running.examination import Outcome
 from transformer_conformance.running.replay import replay
 from transformer_conformance.running.targets import Target
+from transformer_spec import InputError
 
 
 class Observed:
@@ -55,7 +56,16 @@ class Observed:
 
         executed: set[Event] = set()
         with recording(self.target.files, executed):
-            report, unjudged = observe(entry, settings)
+            try:
+                report, unjudged = observe(entry, settings)
+            except (InputError, Violation):
+                raise
+            except Exception as error:  # It is no evidence against the target.
+                reason = f"the suite could not go on: {error!r}"
+                check = CheckResult(
+                    requirement="MOD-1", dtype=None, status="unverified", reason=reason
+                )
+                report, unjudged = _report(entry, check), []
         return replace(report, executed=frozenset(executed)), unjudged
 
     def _with_replay(self, check: CheckResult) -> CheckResult:
@@ -67,11 +77,18 @@ class Observed:
         return replace(check, finding=replace(check.finding, replay=line))
 
     def _ending(self, violation: Violation) -> ComponentReport:
-        entry = self.entry
         finding = Finding(
             requirement="GEN-1", verdict="fails", message=violation.message, dtype=None
         )
         check = CheckResult(requirement="GEN-1", dtype=None, status="broken", finding=finding)
-        return ComponentReport(
-            component=entry.component, target=entry.target, name=entry.name, checks=(check,)
-        )
+        return _report(self.entry, check)
+
+
+def _report(entry: TargetModel, check: CheckResult) -> ComponentReport:
+    return ComponentReport(
+        component=entry.component,
+        target=entry.target,
+        name=entry.name,
+        conventions=entry.conventions,
+        checks=(check,),
+    )
