@@ -74,7 +74,8 @@ class Proportional(Scale):
         role, config = role_of(name), self.config
         if type(value) is not int:
             return value
-        if role == "vocab_size" and not 0 <= value <= _MOST_WORDS:
+        is_few = value < 0 or (value < ROOM and "voc" in name.lower())
+        if role == "vocab_size" and (is_few or value > _MOST_WORDS):
             return config.vocab_size
         if role in ("pad", "start", "end") and value >= _MOST_WORDS:
             return 0
