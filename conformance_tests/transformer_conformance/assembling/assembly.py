@@ -11,7 +11,7 @@ from torch import nn
 
 from transformer_conformance.assembling import stages
 from transformer_conformance.assembling.arguments import Arguments, Counting, Mask, Sequence
-from transformer_conformance.assembling.building import Model, builds, preparations, spelled
+from transformer_conformance.assembling.building import Change, Model, builds, preparations, spelled
 from transformer_conformance.assembling.calling import LENGTHS, Caller
 from transformer_conformance.assembling.masks import Masks
 from transformer_conformance.assembling.probe import Probe, Sight
@@ -51,6 +51,7 @@ class Assembly:
     guesses: list[str] = field(default_factory=list)
     """The constructor's arguments whose values came from nowhere in the code."""
     call_guesses: list[str] = field(default_factory=list)
+    takes_dropout: bool = False
     executed: frozenset[Event] = frozenset()
     """The calls into the target's files that building and calling it make."""
 
@@ -64,11 +65,11 @@ class Assembly:
         )
 
 
-def assemble(subject: Subject, files: Collection[str], is_varied: bool = False) -> Assembly:
+def assemble(subject: Subject, files: Collection[str], change: Change = "") -> Assembly:
     """Raises `NoModel`, `Unverifiable`, or a `Violation` that no way of calling it explains."""
     errors: list[str] = []
     refusals: list[str] = []
-    instances = _instances(subject, errors, is_varied)
+    instances = _instances(subject, errors, change)
     for _ in range(_MOST_BUILDS):
         executed: set[Event] = set()
         with recording(files, executed):
@@ -81,14 +82,14 @@ def assemble(subject: Subject, files: Collection[str], is_varied: bool = False) 
 
 
 def _instances(
-    subject: Subject, errors: list[str], is_varied: bool
+    subject: Subject, errors: list[str], change: Change
 ) -> Iterator[tuple[nn.Module, Built | None]]:
     if isinstance(live := subject.definition.instance, nn.Module):
         shallow = copy.copy(live)  # It shares the weights, and can be given another `forward`.
         shallow.__dict__ = dict(vars(live))
         yield shallow, None
     else:
-        yield from ((built.module, built) for built in builds(subject, errors, is_varied))
+        yield from ((built.module, built) for built in builds(subject, errors, change))
 
 
 def _called(
@@ -147,6 +148,7 @@ def _called(
         kinds != {"vectors"} or any(isinstance(part, nn.ModuleList) for part in model.modules()),
         plan.guesses if plan else [],
         _guessed_in(arguments, masks, subject),
+        bool(plan and plan.takes_dropout),
     )
 
 

@@ -10,7 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from inspect import Parameter
-from typing import Any
+from typing import Any, Literal
+
+from torch import nn
 
 from transformer_conformance.assembling import stated
 from transformer_conformance.assembling.scale import SCALES, Scale, role_of
@@ -40,6 +42,11 @@ _PICTURES = {r"(image|img) (size|width|height)": 48, r"patch (size|width|height)
 _HARMLESS = r".*(bias|affine).*"
 """A flag that selects only a variant."""
 
+_RATE = 0.1
+
+Change = Literal["", "other guesses", "no dropout"]
+"""How a second instance differs from the one that is observed."""
+
 
 @dataclass
 class Plan:
@@ -49,15 +56,28 @@ class Plan:
     """The author's values, by name."""
     computed: set[str]
     scale: Scale
-    is_varied: bool = False
-    """Whether each guess takes another value than its first."""
+    change: Change = ""
     guesses: list[str] = field(default_factory=list)
     """The names whose values came from nowhere in the code."""
+
+    takes_dropout: bool = False
+
+    @property
+    def config(self) -> Config:
+        return replace(self.scale.config, dropout=0.0 if self.change == "no dropout" else _RATE)
+
+    def value(self, name: str, own: Any) -> Any:
+        """What stands for one of the author's values. At a rate of 0, dropout's faults are hidden."""
+        if "drop" not in name.lower() or type(own) not in (int, float) or not 0 <= own < 1:
+            return self.scale(name, own)
+        self.takes_dropout = True
+        is_plain = role_of(name) == "dropout"
+        return 0.0 if self.change == "no dropout" else own or _RATE * is_plain
 
     def guess(self, name: str, value: Any) -> Any:
         if isinstance(value, bool) and not hints.matches(_HARMLESS, name):
             self.guesses += [name] * (name not in self.guesses)
-            return value != self.is_varied
+            return value != (self.change == "other guesses")
         return value
 
 
@@ -71,14 +91,14 @@ class _Sizes(Sizes):
         if name in self._pinned or role == "device":
             return role
         if name in self.plan.own:
-            return Fixed(self.plan.scale(name, self.plan.own[name]))
+            return Fixed(self.plan.value(name, self.plan.own[name]))
         return None if name in self.plan.computed else role
 
     def setting(self, name: str, own: Any) -> Any:
         if name in self._pinned or role_of(name) == "device":
             return super().setting(name, own)
         if own is not ABSENT:
-            return self.plan.scale(name, own)
+            return self.plan.value(name, own)
         value = super().setting(name, own)
         return value if name in self.plan.own else self.plan.guess(name, value)
 
@@ -90,13 +110,13 @@ class Model(Subject):
     plan: Plan = field(kw_only=True)
 
     def sizes(self, config: Config, taken: set[str], extra: Mapping[str, Any]) -> Sizes:
-        device, config = self.library.device, self.plan.scale.config
+        device, config = self.library.device, self.plan.config
         sizes = _Sizes(config, self.kind, device, self.pinned, taken, extra)
         sizes.plan = self.plan
         return sizes
 
     def parameters(self) -> list[Parameter]:
-        return constructor_parameters(self.load(self.sizes(self.plan.scale.config, set(), {})))
+        return constructor_parameters(self.load(self.sizes(self.plan.config, set(), {})))
 
     def options(self, parameter: Parameter) -> list[Value] | None:
         name, default, plan = parameter.name, parameter.default, self.plan
@@ -108,10 +128,10 @@ class Model(Subject):
         if not is_plain and (found := self._configuration(parameter)):
             return found
         if default is not Parameter.empty:
-            small = plan.scale(name, default)
+            small = plan.value(name, default)
             return None if small is default or (is_plain and small == default) else [Fixed(small)]
         if name in plan.own and role_of(name):
-            return [Fixed(plan.scale(name, plan.own[name]))]
+            return [Fixed(plan.value(name, plan.own[name]))]
         if part := self._class_of(parameter, [d for d in self.configs if d.is_module]):
             return [*itertools.islice(recipes(self.of(part)), 2)]
         if name in plan.own:
@@ -170,12 +190,12 @@ class Model(Subject):
         if found:
             return [Fixed(plan.guess(name, x.value)) if isinstance(x, Fixed) else x for x in found]
         plan.guesses += [name] * (name not in plan.guesses)
-        width, heads = plan.scale.config.d_model, plan.scale.config.heads
-        sizes = (width * 3 // 2, heads * 2) if plan.is_varied else (width, heads)
+        width, heads = plan.config.d_model, plan.config.heads
+        sizes = (width * 3 // 2, heads * 2) if plan.change == "other guesses" else (width, heads)
         return [*map(Fixed, sizes), Fixed(None)]
 
 
-def plans(subject: Subject, is_varied: bool = False) -> Iterator[Model]:
+def plans(subject: Subject, change: Change = "") -> Iterator[Model]:
     definition = subject.definition
     own, computed = stated.literal_globals(definition), stated.computed_globals(definition)
     as_written = Model(**vars(subject), plan=Plan(dict(own), computed, Scale(own)))
@@ -196,33 +216,33 @@ def plans(subject: Subject, is_varied: bool = False) -> Iterator[Model]:
     mentioned = definition.all_mentions | set(re.findall(r"\w+", definition.code))
     sizes = defaults | {name: value for name, value in read.items() if name in mentioned}
     for scale in SCALES:
-        yield replace(as_written, plan=Plan(own, computed, scale(sizes), is_varied))
+        yield replace(as_written, plan=Plan(own, computed, scale(sizes), change))
 
 
 def _defaults(parameters: Sequence[Parameter]) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.default is not p.empty}
 
 
-def builds(subject: Subject, errors: list[str], is_varied: bool = False) -> Iterator[Built]:
+def builds(subject: Subject, errors: list[str], change: Change = "") -> Iterator[Built]:
     """Adds to `errors` why any other did not go through."""
     seen = set()
-    for model in plans(subject, is_varied):
+    for model in plans(subject, change):
         for recipe in itertools.islice(recipes(model), _MOST_RECIPES):
             try:
-                built = recipe.build(model.plan.scale.config)
+                built = recipe.build(model.plan.config)
             except Raised as error:
                 errors.append(f"{spelled(recipe)} {error.message} ({error.detail})")
                 continue
-            if not hasattr(built.module, "named_modules"):
+            if not isinstance(built.module, nn.Module):
                 raise Unverifiable("it gives no PyTorch module")
-            shapes = tuple(getattr(x, "shape", ()) for x in _state(built.module))
+            model.plan.takes_dropout |= "dropout" in recipe.taken
+            built.module.to(subject.library.device)
+            shapes = tuple(
+                x.shape for x in built.module.parameters() if not nn.parameter.is_lazy(x)
+            )
             if (spelled(recipe), shapes) not in seen:
                 seen.add((spelled(recipe), shapes))
                 yield built
-
-
-def _state(module: Any) -> Iterator[Any]:
-    return (x for x in module.parameters() if type(x).__name__ != "UninitializedParameter")
 
 
 def spelled(recipe: Recipe) -> str:

@@ -17,6 +17,7 @@ from transformer_spec import InputError
 
 if TYPE_CHECKING:
     from transformer_conformance.assembling.assembly import Assembly
+    from transformer_conformance.assembling.building import Change
 
 WHOLE = ("transformer", "rotary_decoder")
 """The components that are whole models."""
@@ -27,8 +28,8 @@ class Found:
     definition: Definition
     assembly: "Assembly"
     component: str
-    again: Callable[[], "Assembly"]
-    """The same, with other values for the constructor's guesses."""
+    again: Callable[["Change"], "Assembly"]
+    """Makes a second instance."""
 
     def runs(self, definition: Definition) -> bool:
         return definition is self.definition or was_run(definition, self.assembly.executed)
@@ -84,7 +85,10 @@ class Models:
             with suppress(NoModel):
                 assembly = self._assemble(subject)
                 component = self._binder.heading(definition, assembly.is_deep)
-                again = partial(self._assemble, subject, is_varied=True)
+                again = partial(
+                    self._assemble,
+                    subject,
+                )
                 self.found.append(Found(definition, assembly, component, again))
         except InputError:
             raise
@@ -92,12 +96,12 @@ class Models:
             is_finding = isinstance(error, Violation) and not isinstance(error, Raised)
             self._errors[definition] = error if is_finding else _with_the_way_on(definition, error)
 
-    def _assemble(self, subject: Subject, is_varied: bool = False) -> "Assembly":
+    def _assemble(self, subject: Subject, change: "Change" = "") -> "Assembly":
         from transformer_conformance.assembling.assembly import assemble
 
         name = f"assembling {subject.definition.label}"
         with step(name), quiet(), subject.library.seeded(0):
-            return assemble(subject, self._files, is_varied)
+            return assemble(subject, self._files, change)
 
 
 def _makes_a_module(function: Definition) -> bool:

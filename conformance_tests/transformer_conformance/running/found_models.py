@@ -1,12 +1,14 @@
 """A model that was found in a file. The suite built it, so no verdict may rest on a guess."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from transformer_conformance.assembling.models import Found
 from transformer_conformance.checks import COMPONENTS
 from transformer_conformance.discovery.definitions import Definition
+from transformer_conformance.harness.target_code import quiet
 from transformer_conformance.records.exceptions import Unverifiable, Violation
 from transformer_conformance.records.settings import Settings
 from transformer_conformance.reporting.cause import Cause
@@ -33,11 +35,11 @@ class FoundModel(Observed):
 
     def _judged(self) -> tuple[ComponentReport, list[Unjudged]]:
         found, settings = self.found, replace(self.settings, checks=())
-        with found.assembly.scope():
-            report, unjudged = self._observed(self.entry, settings)
-            if report.measured and not (settings.dtypes or report.findings):
-                report = replace(report, checks=(*report.checks, *self._in_half_precision()))
-        report = self._without_guesses(_with_causality(report, found.definition, settings))
+        with found.assembly.scope(), quiet():
+            report, unjudged = self._in_each_dtype(settings)
+        if report.measured:
+            report = _with_causality(report, found.definition, settings)
+            report = self._without_guesses(replace(report, checks=(*report.checks, *self._drops())))
         checks = [self._with_former_ids(c) for c in report.checks if self._is_asked_for(c)]
         executed = report.executed | found.assembly.executed
         # The accounting of the file lists its functions, with those that other checks ran left out.
@@ -57,16 +59,43 @@ class FoundModel(Observed):
         ids = (test_id(name, *pair, check.dtype) for pair in _WHOLE_FORMULAS.items())
         return replace(check, part_of=tuple(ids)) if check.requirement in FORMULAS else check
 
-    def _in_half_precision(self) -> Iterable[CheckResult]:
-        """What casting the model breaks, such as a table of frequencies."""
-        settings = replace(self.settings, checks=(), dtypes=["bfloat16"])
-        note = "nobody asked for bfloat16; with --dtype bfloat16 it counts"
-        for check in self._observed(self.entry, settings)[0].checks:
-            if check.finding and check.finding.verdict == "fragile":
-                yield check
-            elif check.finding and check.finding.cause:
-                finding = replace(check.finding, verdict="fragile", note=note, accept="")
-                yield replace(check, finding=finding)
+    def _in_each_dtype(self, settings: Settings) -> tuple[ComponentReport, list[Unjudged]]:
+        """Unless dtypes are asked for, trouble in half precision only makes it fragile."""
+        from transformer_conformance.assembling.laws import cast_breaks  # It needs PyTorch.
+
+        dtypes = settings.dtypes or ["bfloat16"]
+        broken = {
+            name: error for name in dtypes if (error := cast_breaks(self.found.assembly, name))
+        }
+        casts = [self._broken("GEN-1", error, name) for name, error in broken.items()]
+        usable = [name for name in settings.dtypes if name not in broken]
+        report, unjudged = self._observed(self.entry, replace(settings, dtypes=usable))
+        if not settings.dtypes:
+            if report.measured and not (report.findings or broken):
+                casts += self._observed(self.entry, replace(settings, dtypes=dtypes))[0].checks
+            casts = [*filter(None, map(_as_unclaimed, casts))]
+        return replace(report, checks=(*report.checks, *casts)), unjudged
+
+    def _drops(self) -> Iterator[CheckResult]:
+        from transformer_conformance.assembling.laws import still_drops  # It needs PyTorch.
+
+        with suppress(Unverifiable, Violation):
+            if self.found.assembly.takes_dropout:
+                with (other := self.found.again("no dropout")).scope(), quiet():
+                    error = still_drops(other)
+                passed = CheckResult(requirement="DRP-4", dtype="float32", status="passed", cases=1)
+                yield self._broken("DRP-4", error, "float32") if error else passed
+
+    def _broken(self, requirement: str, error: Violation, dtype: str) -> CheckResult:
+        finding = Finding(
+            requirement=requirement,
+            verdict="fails",
+            message=error.message,
+            dtype=dtype,
+            location=self.found.definition.location,
+            cause=Cause((error.fault,), ()) if error.fault else None,
+        )
+        return _result_of(finding)
 
     def _without_guesses(self, report: ComponentReport) -> ComponentReport:
         """A finding counts only if it comes again when the guesses take other values."""
@@ -77,7 +106,7 @@ class FoundModel(Observed):
         again: list[Finding] = []
         try:
             if not found.assembly.call_guesses:
-                with (other := found.again()).scope():
+                with (other := found.again("other guesses")).scope():
                     entry = other.entry(found.definition, found.component)
                     again = self._observed(entry, replace(self.settings, checks=()))[0].findings
         except (Unverifiable, Violation):
@@ -116,8 +145,20 @@ def _with_causality(
         accept="" if samples else "--expect stacks=encoder_only",
         cause=Cause(("causality-missing",), ()),
     )
-    check = CheckResult(
-        requirement="MSK-4", dtype=finding.dtype, status="broken", cases=1, finding=finding
-    )
     others = (other for other in report.checks if other.requirement != "MSK-4")
-    return replace(report, checks=(*others, check))
+    return replace(report, checks=(*others, _result_of(finding)))
+
+
+def _result_of(finding: Finding) -> CheckResult:
+    requirement, dtype = finding.requirement, finding.dtype
+    return CheckResult(
+        requirement=requirement, dtype=dtype, status="broken", cases=1, finding=finding
+    )
+
+
+def _as_unclaimed(check: CheckResult) -> CheckResult | None:
+    """Only a finding counts, and no output that merely differs, as rounding may make it."""
+    if not (finding := check.finding) or finding.verdict == "differs":
+        return None
+    note = finding.note or f"nobody asked for {check.dtype}; with --dtype {check.dtype} it counts"
+    return replace(check, finding=replace(finding, verdict="fragile", note=note))
