@@ -112,7 +112,7 @@ def test_a_broken_target_is_a_finding_and_the_rest_still_runs(tspec, body, messa
         (NORM.format("lambda: {'gain': own['g'], 'bias': own['g']}"), "uses g twice"),
         (NORM.format("lambda: own['nothing']"), "weights raises KeyError"),
         ("adapter.components['layer_norm'] = 3", "the suite could not go on: TypeError"),
-        ("del adapter", "nothing in it has the name or the form of a component"),
+        ("del adapter", "nothing in it could be checked as a component"),
         ("", "has no components"),
     ],
 )

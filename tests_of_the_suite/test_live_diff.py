@@ -27,7 +27,7 @@ def test_one_changed_sublayer_is_named(tspec, file, built, part, stage):
     text = f"{(SPECIMENS / file).read_text()}\nmodel = {built}\npart = {part}\n"
     Path("port.py").write_text(text)
     status, out, err = tspec("diff", "port.py:model")
-    assert (status, "none of these leaves" in out) == (0, True), out + err
+    assert (status, "these stages are within" in out) == (0, True), out + err
     Path("spoiled.py").write_text(text + HALVED)
     status, out, _ = tspec("diff", "spoiled.py:model")
     assert (status, out.count("DIVERGES"), f"budget: {stage}," in out) == (1, 1, True), out

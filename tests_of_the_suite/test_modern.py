@@ -37,8 +37,10 @@ def test_a_feature_that_a_kernel_lacks_is_not_asked_for():
         ("SwiGLU", {"GLU-1"}, {}),
         (
             "Llama",
-            {"LLM-1", "GEN-4", "MSK-4"},
-            {"attention_bias": "present", "rotary_pairs": "halves", "rotary_base": 500_000},
+            {"ROT-1", "GEN-8", "MSK-4"},
+            {"attention_bias": "present", "rotary_pairs": "halves", "rotary_base": 500_000}
+            | {"norm_placement": "pre", "final_norm": "present", "embedding_gain": "absent"}
+            | {"stacks": "decoder_only"},
         ),
     ],
 )

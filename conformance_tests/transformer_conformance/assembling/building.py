@@ -67,7 +67,7 @@ class Plan:
         return replace(self.scale.config, dropout=0.0 if self.change == "no dropout" else _RATE)
 
     def value(self, name: str, own: Any) -> Any:
-        """What stands for one of the author's values. At a rate of 0, dropout's faults are hidden."""
+        """What stands for one of the author's values. A rate of 0 would hide dropout's faults."""
         if "drop" not in name.lower() or type(own) not in (int, float) or not 0 <= own < 1:
             return self.scale(name, own)
         self.takes_dropout = True

@@ -107,8 +107,6 @@ class Failures:
     subject: Subject
     first: tuple[str, Exception] | None = None
     unknown: list[str] = field(default_factory=list)
-    stuck: list[tuple[Attempt, Bench]] = field(default_factory=list)
-    """Those that were built, and could not be called."""
 
     def note(self, tried: object, error: Exception | None, guessed: Sequence[str] = ()) -> None:
         if isinstance(error, Raised) and error.is_fatal:
@@ -182,7 +180,6 @@ def attempts(
             if not call:
                 tried = f"{attempt.recipe}{attempt.call}".partition(";")[0]
                 failures.note(tried, bench.error, attempt.guessed)
-                failures.stuck.append((attempt, bench))
             elif told == _takes_heads(attempt):
                 yield replace(attempt, call=call), bench
 

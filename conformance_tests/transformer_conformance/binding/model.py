@@ -1,4 +1,4 @@
-"""Whole models: encoder-decoder, encoder-only and decoder-only."""
+"""Whole models that cannot be observed, in Flax, Keras or NumPy, and those that `diff` opens."""
 
 import inspect
 import re
@@ -29,41 +29,20 @@ from transformer_conformance.binding.pins import mask_advice
 from transformer_conformance.binding.recipe import Built, Subject, parameters_of
 from transformer_conformance.binding.slots import pattern
 from transformer_conformance.binding.weights import groups_of
-from transformer_conformance.discovery.kinds import says
 from transformer_conformance.harness.interface import with_signature
 from transformer_conformance.records.dtypes import DTYPES, Array
-from transformer_conformance.records.exceptions import Uninformative, Unverifiable, Violation
+from transformer_conformance.records.exceptions import Uninformative, Unverifiable
 from transformer_spec import PAD, Config
 from transformer_spec.variants import Choice
 
 _HEAD = r".*(generator|proj\w*|head|out\w*|linear|fc\d?|classifier|logits|final\w*|unembed\w*).*"
-_DECODES = r"^(tri[ul]?|is causal|multinomial|generate square subsequent mask)$"
 _HANDLES_PADDING = r"(?i)([!=]=|>) *[0-3]\b|pad(?!ding_idx)|\.(eq|ne)\("
 
 
 def bind_model(subject: Subject) -> Binding:
     failures = Failures(subject)
     found = attempts(failures, lambda built: "ids", sequences=2, adapt=join_stages)
-    try:
-        return best(failures, (_bind(attempt, bench) for attempt, bench in found))
-    except Unverifiable:
-        if failures.stuck:
-            _require_any_length(*failures.stuck[0])
-        raise
-
-
-def _require_any_length(attempt: Attempt, bench: Bench) -> None:
-    """In a model that takes no mask, no convention explains running at one length only."""
-    raises = bench.run(attempt.call) is None and getattr(bench.error, "__cause__", None)
-    if attempt.call.takes("mask") or attempt.guessed or not raises:
-        return
-    for length in (*range(2, 17), bench.config.max_length):
-        inputs = {"query": bench.draw(length), "key": bench.draw(length)}
-        if bench.run(attempt.call, inputs) is not None or not getattr(
-            bench.error, "__cause__", None
-        ):
-            message = f"runs on sentences of length {length}, and not of length {LENGTH}"
-            raise Violation(message, fault="table-not-cut")
+    return best(failures, (_bind(attempt, bench) for attempt, bench in found))
 
 
 def join_stages(built: Built) -> None:
@@ -127,7 +106,7 @@ def _width(bench: Bench, call: Call) -> int:
 
 
 def _stacks(attempt: Attempt, bench: Bench) -> str:
-    call, mentions = attempt.call, attempt.subject.definition.all_mentions
+    call = attempt.call
     width, crosses = _width(bench, call), False
     if call.takes("key"):
         before = bench.run(call, {"key": bench.arrays["key"]})
@@ -136,11 +115,7 @@ def _stacks(attempt: Attempt, bench: Bench) -> str:
         crosses = crosses or "AAF" in pattern(groups_of(bench, call))
     if width == bench.config.vocab_size and crosses:
         return "both"
-    # A masked language model sees both ways on purpose. One that builds a triangle, or that
-    # samples its next token, does not.
-    if width == bench.config.vocab_size and (
-        bench.is_causal(call) or call.takes("causal") or says(_DECODES, mentions)
-    ):
+    if width == bench.config.vocab_size and (bench.is_causal(call) or call.takes("causal")):
         return "decoder_only"
     if width == bench.config.d_model and not (crosses or bench.is_causal(call)):
         return "encoder_only"

@@ -104,9 +104,10 @@ def compare(
     config = _config(weights, every, heads)
     _require_activations(activations, every, config)
     evident = variants_of("transformer", config, weights)
-    choices = {n: v for n, v in {**evident, **observed, **declared}.items() if n != "heads"}
     unusual = {name: value for name, value in evident.items() if value != VARIANTS[name].default}
-    assumed = _assumptions(heads, declared, {**unusual, **observed})
+    observed = {**observed, **unusual}  # The port's own weights show best what it lacks.
+    choices = {n: v for n, v in {**evident, **observed, **declared}.items() if n != "heads"}
+    assumed = _assumptions(heads, declared, observed)
     weights = {name: dtype.round(x.astype(float)) for name, x in weights.items()}
     budgets: dict[str, float] = {}
     result, pending, given = (

@@ -195,7 +195,7 @@ class Run:
         asked = [name for name in WHOLE if name in settings.components]
         own_checks = {check.requirement for name in WHOLE for check in COMPONENTS[name].checks}
         is_chosen = target.named or not settings.checks or own_checks & set(settings.checks)
-        if asked or (is_chosen and (target.named or not settings.components)):
+        if asked or (is_chosen and not settings.components):
             left_out = accounting.left_out(target, self._binder)
             self._whole.search([d for d in target.definitions if d not in left_out])
         for found in self._whole.found:
