@@ -147,6 +147,12 @@ FAULTS = (
         "a shared parameter is listed twice in the optimiser",
         "build the groups from model.parameters(), which lists it once",
     ),
+    Fault(
+        "optimiser-made-anew",
+        "script",
+        "the optimiser is made inside the loop, and its state is lost after each step",
+        "make it once, before the loop",
+    ),
     Fault("step-uphill", "script", "the update has the wrong sign", "subtract the step"),
     Fault(
         "step-of-another-form",
@@ -201,6 +207,12 @@ FAULTS = (
         "script",
         "the causal mask is skipped whenever there is a cache",
         "mask every call that has more than one query",
+    ),
+    Fault(
+        "decoding-unmasked",
+        "script",
+        "the decoding loop calls the model with no causal mask",
+        "pass the mask of training: the last position reads the states of the earlier ones",
     ),
     Fault(
         "padding-changes-prompt",

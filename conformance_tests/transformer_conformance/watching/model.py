@@ -1,22 +1,122 @@
-"""The script's model, and one real call of it to verify its layers on."""
+"""The script's models, and one real call of each to verify its layers on."""
 
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+import torch
 from torch import nn
 
+from transformer_conformance.observing.calls import Call
+from transformer_conformance.observing.declarations import is_from_transformers
+from transformer_conformance.observing.judging import observe
 from transformer_conformance.records.settings import Settings
-from transformer_conformance.reporting.results import Unjudged
+from transformer_conformance.records.target_component import TargetModel
+from transformer_conformance.reporting.results import ComponentReport, Unjudged
 from transformer_conformance.watching.ledger import Ledger
-from transformer_conformance.watching.recording.passes import Entry, Product
+from transformer_conformance.watching.recording.chain import Chain, Link, links_of
+from transformer_conformance.watching.recording.passes import Entry, Product, token_entry
+from transformer_conformance.watching.recording.tracer import Tracer
+from transformer_spec import InputError
+from transformer_spec.adapter import WholeModel
+
+_MOST_MODELS, _LONG_ENOUGH = 3, 40
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """The best pass that has been seen of one model."""
+
+    merit: tuple[bool, int, int]
+    """Whether it was trained, how many parameters it used, and its length."""
+    weight_bits: int
+    mixers: frozenset[str]
+    entry: Entry
+    links: list[Link]
 
 
 class Models:
-    def __init__(self) -> None:
-        self.trained: list[nn.Module] = []
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer, self.trained = tracer, list[nn.Module]()
+        self._recorded: list[Recorded] = []
+        self._methods: set[str] = set()
+        """Those that were under way in a pass."""
 
-    def note(self, entries: list[Entry], head: Product, is_trained: bool) -> None:
-        for entry in entries if is_trained else ():
-            if entry.calls and entry.calls[0].module not in self.trained:
-                self.trained.append(entry.calls[0].module)
+    def note(self, head: Product, is_trained: bool) -> None:
+        entries = sorted((e for e in head.entries if not e.is_spent), key=lambda e: e.number)
+        if not entries:
+            return
+        for calls in (head.calls, *(entry.calls for entry in entries)):
+            self._methods |= {getattr(call.function, "__name__", "") for call in calls}
+            if is_trained and calls and calls[0].module not in self.trained:
+                self.trained.append(calls[0].module)
+        entry = token_entry(entries, head.output.shape[-1])
+        length = 0 if is_trained or entry.ids is None else entry.ids.numel()
+        merit = is_trained, head.weight_bits.bit_count(), min(length, _LONG_ENOUGH)
+        rivals = [old for old in self._recorded if old.weight_bits & head.weight_bits]
+        if all(old.merit < merit for old in rivals):
+            links = links_of(entries, head, self.tracer.site_of, is_trained)
+            self._recorded = [old for old in self._recorded if old not in rivals]
+            self._recorded.append(Recorded(merit, head.weight_bits, head.mixers, entry, links))
 
     def verify(self, ledger: Ledger, settings: Settings) -> None:
-        reason = "their formulas are judged by tspec verify"
-        ledger.unjudged.append(Unjudged(name="the model's layers", kind="module", reason=reason))
+        """Those that were trained, if any was: a teacher or a metric is someone else's model."""
+        chosen = [model for model in self._recorded if model.merit[0]] or self._recorded
+        is_accepted = settings.expected("transformer").get("other_parts") == "present"
+        for number, model in enumerate(sorted(chosen, key=lambda m: m.merit, reverse=True)):
+            name = type(model.links[0].call.module).__name__ if model.links else "the model"
+            if model.mixers != {"attention"}:
+                why = "it is recurrent" if model.mixers else "no attention ran"
+                obstacle, blocks = f"{why}, so its layers are not a Transformer's", False
+            elif obstacle := _obstacle(model, number):
+                obstacle += "; to accept that: --expect other_parts=present"
+                blocks = not is_accepted
+            else:
+                report, unjudged = _observe(model, name, settings)
+                ledger.model.append(report)
+                ledger.unjudged += filter(None, map(self._for_a_script, unjudged))
+                continue
+            item = Unjudged(name=name, kind="module", reason=obstacle, blocks=blocks)
+            ledger.unjudged.append(item)
+
+    def _for_a_script(self, item: Unjudged) -> Unjudged | None:
+        """A script is not asked for another example. What it leaves unused is only listed."""
+        if item.kind == "function" and item.name.rpartition(".")[2] in self._methods:
+            return None
+        if item.kind in ("function", "argument") or item.blocks:
+            return replace(item, reason="the recorded call does not use it", blocks=False)
+        return item
+
+
+def _obstacle(model: Recorded, number: int) -> str:
+    if number >= _MOST_MODELS:
+        return f"only {_MOST_MODELS} models of a script are verified"
+    if not model.links:
+        return "its layers are not verified, since no call of a module holds them"
+    if model.entry.is_sharded:
+        return "its layers are not verified, since no process holds all of their parameters"
+    return ""
+
+
+def _observe(
+    model: Recorded, name: str, settings: Settings
+) -> tuple[ComponentReport, list[Unjudged]]:
+    entry, (first, *rest) = model.entry, model.links
+    with ExitStack() as stack:
+        if entry.snapshot and not model.merit[0]:
+            stack.enter_context(entry.snapshot.restored())  # A cache is as empty as it was.
+        if first.call.is_forward and not rest:
+            module = first.call.module
+            example: object = Call.given(module, first.call.args, first.call.kwargs)
+        else:
+            module = chain = Chain(model.links)
+            example = chain.example()
+        # Constants read best in float32, but parameters of two dtypes only run under autocast.
+        is_mixed = len({parameter.dtype for parameter in module.parameters()}) > 1
+        needed = is_mixed and entry.autocast is not None
+        stack.enter_context(torch.autocast(entry.table.device.type, entry.autocast, needed))
+        whole = WholeModel(module, example, is_published=is_from_transformers(module))
+        try:
+            return observe(TargetModel(model=whole, target=name, name=name), settings)
+        except InputError as error:
+            report = ComponentReport(component="transformer", target=name, name=name)
+            return replace(report, doubt=f"in the recorded call, {error}"), []

@@ -28,6 +28,7 @@ _NEVER_SEEN = {
     "no cache was used": ("STEP-1",),
     "no prompt was padded on the left": ("STEP-2",),
     "no beam search with a cache ran": ("STEP-4",),
+    "no loop read its earlier tokens again": ("STEP-6",),
     "torch.multinomial drew no token": ("STEP-5",),
 }
 
@@ -64,7 +65,9 @@ def make_report(
     doubt = error or ("" if ran or ledger.model else "no PyTorch model was seen to run")
     status = "unverified" if doubt else "passed"
     run = CheckResult(requirement="RUN-1", dtype=None, status=status, cases=1, reason=doubt)
-    script = ComponentReport(component="script", target=target, measured=(saw,), checks=(run,))
+    script = ComponentReport(
+        component="script", target=target, measured=(saw, *_lines(ledger, "script")), checks=(run,)
+    )
     return Report(
         target=target,
         device=ledger.device,
@@ -131,5 +134,9 @@ def _component(ledger: Ledger, target: str, prefix: str, name: str) -> Component
         elif not found:
             reason = ledger.skips.get(requirement, "it never ran")
             checks.append(CheckResult(**common, status="not run", reason=reason))
-    lines = [f"{label:<10} {text}" for (own, label), text in ledger.measured.items() if own == name]
+    lines = _lines(ledger, name)
     return ComponentReport(component=name, target=target, measured=(*lines,), checks=(*checks,))
+
+
+def _lines(ledger: Ledger, name: str) -> list[str]:
+    return [f"{label:<10} {text}" for (own, label), text in ledger.measured.items() if own == name]

@@ -48,7 +48,7 @@ class Watcher(Listener):
         """`stop` is called after `limit` updates."""
         self.settings, self.limit, self.stop = settings, limit, stop
         self.ledger, self.tracer = Ledger(), Tracer(self)
-        self.models, self._modes = Models(), Modes(self.ledger)
+        self.models, self._modes = Models(self.tracer), Modes(self.ledger)
         self._updates = Updates(self.ledger, self.tracer.weights.all)
         self._loop: Loop | None = None
         self._feeding, self._returns = 0, 0
@@ -89,7 +89,7 @@ class Watcher(Listener):
                 ledger.weights = [float(weight.detach().double().sum()) for weight in learnt]
         self.tracer.release()
         if not ledger.rank:
-            with self._aside(), torch.enable_grad():
+            with self._aside(), self.tracer.removed():
                 self.models.verify(ledger, self.settings)
         return ledger
 
@@ -104,9 +104,11 @@ class Watcher(Listener):
     def entered(self, entry: Entry) -> None:
         with self._aside():
             self.ledger.device = entry.table.device.type
+            self._modes.entered(entry)
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 self.ledger.rank = torch.distributed.get_rank()
             is_training = torch.is_grad_enabled() and self.ledger.seen["training passes"]
+            is_training = is_training and entry.in_training_mode
             continues = self._loop and entry.ids is not None and self._loop.may_continue(entry.ids)
             if not (is_training or continues) and self._snapshots[entry.site] < _SNAPSHOTS_PER_SITE:
                 self._snapshots[entry.site] += 1
@@ -123,7 +125,7 @@ class Watcher(Listener):
                 self._end_loop()
                 self._loop = Loop(step)
             self._spent.update({e.site: 1 if continues else _LONE_PASS_COST for e in entries})
-            self.models.note(entries, head, is_trained=False)
+            self.models.note(head, is_trained=False)
             if not head.output.requires_grad:
                 self.ledger.seen["passes without gradients"] += 1
                 self._modes.evaluated(entry, head)
@@ -143,17 +145,21 @@ class Watcher(Listener):
             self._updates.before_backward()
         self._stop_if_done()
         may_look = bool(heads) and self._updates.round.passes < _LOOKS_PER_UPDATE
-        may_look &= not any(_is_sharded(entry) for head in heads for entry in head.entries)
+        may_look &= not any(entry.is_sharded for head in heads for entry in head.entries)
         backward = Backward(self.ledger, heads, source_line())
         with backward.listening():
             result = function(*args, **(kwargs | {"retain_graph": True} if may_look else kwargs))
         with self._aside():
             self.ledger.seen["training passes"] += 1
-            weighings = backward.judge(may_look, self.tracer.batch_norms > 0)
+            weighings = backward.judge(may_look, self.tracer)
             self._updates.after_backward(weighings, checksum := backward.checksum())
             self.ledger.batches += [checksum] if checksum else []
             for head in heads:
                 self._note_trained(head, backward.at)
+            # A reentrant checkpoint gives its weights a gradient only if its input has one, so a
+            # gradient for a frozen table could change what the script computes.
+            trainable = (w for w in self.tracer.weights.among(self._feeding) if w.requires_grad)
+            self.tracer.may_thaw = set(map(id, trainable)) <= self._updates.with_gradient
         return result
 
     def _asks_for_parameters(self, args: Any) -> bool:
@@ -165,7 +171,7 @@ class Watcher(Listener):
             return
         entry = token_entry(entries, head.output.shape[-1])
         self._feeding |= head.weight_bits
-        self.models.note(entries, head, is_trained=True)
+        self.models.note(head, is_trained=True)
         if head.output.requires_grad or len(head.trail) == 1:
             self._modes.trained(entry, head, at)
         if head.tape and not self._updates.count:
@@ -177,7 +183,7 @@ class Watcher(Listener):
             self.ledger.seen["cached decoding steps" if loop.cached else "decoding steps"] += len(
                 loop.links
             )
-            self.ledger.merge(loop.judge())
+            self.ledger.merge(loop.judge(self.ledger))
 
     def _before_step(self, optimiser: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """An optimiser that wraps another counts once. A closure makes the gradients later."""
@@ -211,6 +217,7 @@ class Watcher(Listener):
         updates, now = self._updates, self._updates.round
         is_stuck = now.passes >= _MOST_PASSES or now.discards >= _MOST_DISCARDS
         if self.limit and (updates.count >= self.limit or is_stuck):
+            self.ledger.state("script", "stopped", "there; --updates all follows it to its end")
             self.stop()
 
     @contextmanager
@@ -228,9 +235,3 @@ class Watcher(Listener):
             self.ledger.merge(Ledger(unjudged=[item]))
         finally:
             self.tracer.is_paused = was_paused
-
-
-def _is_sharded(entry: Entry) -> bool:
-    """Another backward pass would make its processes exchange parameters out of turn."""
-    kinds = [kind for call in entry.calls for kind in type(call.module).__mro__]
-    return any(k.__module__.startswith(("torch.distributed.fsdp", "deepspeed")) for k in kinds)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from transformer_conformance.watching.decoding.cache import Cache, CachedStep
 from transformer_conformance.watching.decoding.choice import judge_position
+from transformer_conformance.watching.decoding.lookahead import judge_lookahead, keeps_its_state
 from transformer_conformance.watching.decoding.prompts import judge_padded_prompt
 from transformer_conformance.watching.decoding.rerun import CannotRerun
 from transformer_conformance.watching.decoding.sampler import judge_sampler
@@ -22,6 +23,7 @@ class Loop:
     def __init__(self, first: Step) -> None:
         self.first = self.last = first
         self.ledger, self.links, self.cached = Ledger(), list[Link](), list[CachedStep]()
+        self._unsteady: tuple[Step, Link] | None = None
 
     def may_continue(self, ids: Tensor) -> bool:
         """A quick guess, from the shape alone."""
@@ -35,6 +37,10 @@ class Loop:
             return False
         if len(self.links) < _JUDGED_CHOICES:
             judge_position(self.ledger, self.last, joint)
+            if is_steady := keeps_its_state(self.last, step, joint):
+                self.ledger.holds("STEP-6")
+            elif is_steady is not None:
+                self._unsteady = step, joint
         if not self.links and self.last.tape.draws:
             judge_sampler(self.ledger, self.last)
         if joint.is_cached:
@@ -43,14 +49,17 @@ class Loop:
         self.last = step
         return True
 
-    def judge(self) -> Ledger:
+    def judge(self, training: Ledger) -> Ledger:
+        """`training` is what has been found before the loop."""
         ledger, first = self.ledger, self.first
         if first.is_random:
             message = "tokens are decoded with dropout at work"
             ledger.fails("MODE-2", "evaluation-mode-not-set", message, first.entry.line)
-            ledger.skip("dropout is at work", "STEP-1", "STEP-2", "STEP-4")
+            ledger.skip("dropout is at work", "STEP-1", "STEP-2", "STEP-4", "STEP-6")
             return ledger
         ledger.holds("MODE-2")
+        if self._unsteady:
+            judge_lookahead(ledger, *self._unsteady, training)
         if not self.links[0].is_time_first:
             with self._or_skip("STEP-2"):
                 judge_padded_prompt(ledger, first)

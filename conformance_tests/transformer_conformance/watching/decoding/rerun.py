@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from transformer_conformance.watching.decoding.steps import Step
-from transformer_conformance.watching.recording.passes import Entry, Product
+from transformer_conformance.watching.recording.calls import Snapshot
+from transformer_conformance.watching.recording.passes import Entry, Product, is_copy
 from transformer_conformance.watching.recording.tape import own_randomness
 from transformer_conformance.watching.recording.tracer import Listener, Tracer
 
@@ -40,13 +41,14 @@ def distance(ours: Tensor, theirs: Tensor) -> Tensor:
 def rerun(first: Step, ids: Tensor, adapt: Callable[[int, Any], Any] | None) -> Step:
     """`adapt` gives each other argument, from its index and value. With None, `ids` go in alone."""
     entry, call = first.entry, first.call
-    if not call or not entry.snapshot or entry.ids is None:
+    if not call or entry.ids is None:
         raise CannotRerun("no call of a module leads from the tokens to the logits")
     tokens, device = ids.to(entry.ids), entry.table.device
     tracer = Tracer(catcher := _Catcher(entry))
     autocast = torch.autocast(device.type, entry.autocast, enabled=entry.autocast is not None)
-    with entry.snapshot.restored(), own_randomness(device), torch.inference_mode(), autocast:
-        is_ids = [_is_copy(value, entry.ids) for value in call.values]
+    snapshot = entry.snapshot or Snapshot([call.module, *call.values])
+    with snapshot.restored(), own_randomness(device), torch.inference_mode(), autocast:
+        is_ids = [is_copy(value, entry.ids) for value in call.values]
         if not any(is_ids):
             raise CannotRerun("the tokens are not an argument of the model's call")
         try:
@@ -67,10 +69,8 @@ def rerun(first: Step, ids: Tensor, adapt: Callable[[int, Any], Any] | None) -> 
 
 
 def require_repeatable(first: Step) -> None:
+    if not first.entry.snapshot:
+        raise CannotRerun("the state in which the loop began was not kept")
     again = rerun(first, first.given, lambda _, value: value)
     if not is_close(again.last_logits(), first.last_logits(), first).all():
         raise CannotRerun("the first call gives another result when it is made again")
-
-
-def _is_copy(value: Any, ids: Tensor) -> bool:
-    return isinstance(value, Tensor) and value.dtype == ids.dtype and torch.equal(value, ids)

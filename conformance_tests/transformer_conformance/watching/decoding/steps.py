@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from transformer_conformance.watching.padding import Padding, find_padding
-from transformer_conformance.watching.recording.calls import Call
+from transformer_conformance.watching.recording.calls import Call, shared_calls
 from transformer_conformance.watching.recording.passes import Entry, Product, is_random
 from transformer_conformance.watching.recording.tape import Tape
 
@@ -29,7 +29,7 @@ class Step:
     def of(cls, entry: Entry, head: Product) -> "Step | None":
         if entry.ids is None or entry.ids.ndim > 2 or not head.tape:
             return None
-        around = [call for call in entry.calls if head.site[: len(call.callers)] == call.callers]
+        around = shared_calls(entry.calls, head.calls)
         states = head.states.get(entry.ids.shape)
         return cls(
             entry=entry,

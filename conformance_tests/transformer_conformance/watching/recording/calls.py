@@ -5,7 +5,8 @@ import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -36,10 +37,30 @@ class Call:
     def values(self) -> list[Any]:
         return [*self.args, *self.kwargs.values()]
 
-    def repeat(self, values: list[Any]) -> Any:
-        """With other `values`, in the same order."""
+    @property
+    def is_forward(self) -> bool:
+        return self.function in (self.module, self.module.forward)
+
+    def is_same(self, other: "Call") -> bool:
+        return self.function == other.function and self.callers == other.callers
+
+    def holds(self, site: Site) -> bool:
+        return site[: len(self.callers)] == self.callers
+
+    def with_values(self, values: list[Any]) -> "Call":
+        """They are in the order of its own."""
         keywords = dict(zip(self.kwargs, values[len(self.args) :], strict=True))
-        return self.function(*values[: len(self.args)], **keywords)
+        return replace(self, args=(*values[: len(self.args)],), kwargs=keywords)
+
+    def repeat(self, values: list[Any]) -> Any:
+        call = self.with_values(values)
+        return call.function(*call.args, **call.kwargs)
+
+
+def shared_calls(first: list[Call], *others: list[Call]) -> list[Call]:
+    """Those that were under way at each of several moments."""
+    levels = zip(first, *others, strict=False)
+    return [same[0] for same in takewhile(lambda calls: all(map(calls[0].is_same, calls)), levels)]
 
 
 def _frames() -> list[FrameType]:

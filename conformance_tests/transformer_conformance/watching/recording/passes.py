@@ -42,6 +42,13 @@ class Entry:
     is_spent: bool = False
     """Whether a backward pass has been through it."""
 
+    @property
+    def is_sharded(self) -> bool:
+        """If so, a pass that is not the script's would make its processes talk out of turn."""
+        kinds = [kind for call in self.calls for kind in type(call.module).__mro__]
+        libraries = ("torch.distributed.fsdp", "torch.distributed.tensor", "deepspeed")
+        return any(kind.__module__.startswith(libraries) for kind in (*kinds, type(self.table)))
+
 
 @dataclass(eq=False, kw_only=True)
 class Product:
@@ -59,7 +66,11 @@ class Product:
     """Its result, and what was computed from that and has the same width."""
     states: dict[torch.Size, Tensor]
     """For each shape of ids, the last tensor before it that had one vector for each id."""
-    site: Site = ()
+    mixers: frozenset[str]
+    """As in `Trace`."""
+    calls: list[Call]
+    calls_between: list[Call]
+    """The modules that the script itself has called since the latest entry."""
     tape: Tape | None = None
     """Only for a product that is as wide as a vocabulary."""
     is_scored: bool = False
@@ -78,6 +89,7 @@ class Product:
     def release(self) -> None:
         """Its tensors refer back to it through their traces, so nothing else would free them."""
         self.operand, self.trail, self.states, self.tape = torch.empty(0), [], {}, None
+        self.calls, self.calls_between = [], []
 
 
 def token_entry(entries: list[Entry], width: int) -> Entry:
@@ -92,6 +104,12 @@ def is_random(entry: Entry, head: Product) -> bool:
     """Whether dropout was at work between the two."""
     drew = head.chance.state != entry.chance.state
     return drew and (entry.in_training_mode or head.chance.dropouts > entry.chance.dropouts)
+
+
+def is_copy(value: object, of: Tensor) -> bool:
+    if not isinstance(value, Tensor) or (value.dtype, value.device) != (of.dtype, of.device):
+        return False
+    return torch.equal(value, of)
 
 
 def matching_rows(rows: Tensor, among: Tensor) -> Tensor:

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -10,43 +11,30 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils.weak import WeakIdKeyDictionary
 
 from transformer_conformance.watching.recording.calls import (
+    Call,
     Site,
     current_calls,
     current_site,
+    shared_calls,
     source_line,
 )
-from transformer_conformance.watching.recording.passes import Chance, Entry, Product
+from transformer_conformance.watching.recording.passes import Chance, Entry, Product, is_copy
 from transformer_conformance.watching.recording.tape import Function, Tape
+from transformer_conformance.watching.recording.traces import (
+    Trace,
+    Weights,
+    input_and_weight,
+    joined,
+    tensors_among,
+)
 
-_LAYERS = {
-    functional.linear,
-    functional.conv1d,
-    functional.conv2d,
-    functional.multi_head_attention_forward,
-}
-_PRODUCTS = {
-    *_LAYERS,
-    *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.einsum, torch.tensordot),
-    *(Tensor.matmul, Tensor.mm, Tensor.bmm, Tensor.addmm, Tensor.__matmul__, Tensor.__rmatmul__),
-}
 _BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _NORMALISERS = {functional.cross_entropy, functional.log_softmax, Tensor.log_softmax}
 _LONGEST_TRAIL, _MOST_COMPANIONS = 12, 12
-
-
-@dataclass(frozen=True)
-class Trace:
-    """Where a tensor comes from. One that is no activation comes from parameters alone."""
-
-    is_activation: bool = True
-    weight_bits: int = 0
-    entries: frozenset[Entry] = frozenset()
-    products: tuple[Product, ...] = ()
-    """The latest product behind it. A sum of losses has one for each term."""
 
 
 class Listener:
@@ -64,33 +52,19 @@ class Listener:
         return function(*args, **kwargs)
 
 
-class Weights:
-    """The parameters that have been used. A set of them is an integer with one bit for each."""
-
-    def __init__(self) -> None:
-        self.all: list[Tensor] = []
-        self._bits: dict[int, int] = {}
-
-    def bit(self, weight: Tensor) -> int:
-        if id(weight) not in self._bits:
-            self._bits[id(weight)] = 1 << len(self.all)
-            self.all.append(weight)
-        return self._bits[id(weight)]
-
-    def among(self, bits: int) -> list[Tensor]:
-        return [weight for index, weight in enumerate(self.all) if bits >> index & 1]
-
-
 class Tracer(TorchFunctionMode):
     def __init__(self, listener: Listener) -> None:
         super().__init__()
         self.listener, self.weights, self.is_paused = listener, Weights(), False
         self.batch_norms = 0
+        self.may_thaw = False
+        """Whether the vectors of a frozen table may be given a gradient, to show who sees whom."""
         self._traces = WeakIdKeyDictionary()
         self._numbers, self._dropouts, self._idle_dropouts = count(), 0, 0
         self._position_tables: set[int] = set()
         self._entries: list[Entry] = []
-        """Those of the pass that is under way, as are `_latest` and `_states`."""
+        """Those of the pass that is under way, as are the next three."""
+        self._calls_between: list[Call] = []
         self._latest: Product | None = None
         self._states: dict[torch.Size, Tensor] = {}
         self._recent: deque[Product] = deque()
@@ -103,7 +77,7 @@ class Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.is_paused:
             return function(*args, **kwargs)
-        tensors = list(_tensors([*args, *kwargs.values()]))
+        tensors = list(tensors_among([*args, *kwargs.values()]))
         traces = [self._trace(tensor) for tensor in tensors]
         if function in _BACKWARDS:
             return self._backward(function, args, kwargs, traces)
@@ -113,8 +87,8 @@ class Tracer(TorchFunctionMode):
             self._keep_companions(tensors)
             return function(*args, **kwargs)
         self._count_chance(function, args, kwargs)
-        trace = _joined([trace for trace in traces if trace])
-        if function in _PRODUCTS and (operands := _operands(function, tensors, traces)):
+        trace = joined(function, traces)
+        if operands := input_and_weight(function, tensors, traces):
             return self._multiply(function, args, kwargs, trace, *operands)
         self._keep_companions(tensors)
         return self._follow(function, args, kwargs, trace)
@@ -131,6 +105,21 @@ class Tracer(TorchFunctionMode):
             product.release()
         self._recent.clear()
         self._held.clear()
+
+    def site_of(self, value: object) -> Site:
+        """Where an activation was made."""
+        trace = self._trace(value) if isinstance(value, Tensor) else None
+        return trace.site if trace and trace.entries and value.is_floating_point() else ()  # type: ignore[attr-defined]
+
+    @contextmanager
+    def removed(self) -> Iterator[None]:
+        """Even a paused mode keeps `nn.MultiheadAttention` off its fast path."""
+        modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        _set_modes([mode for mode in modes if mode is not self])
+        try:
+            yield
+        finally:
+            _set_modes(modes)
 
     def _trace(self, tensor: Tensor) -> Trace | None:
         if isinstance(tensor, nn.Parameter):
@@ -158,12 +147,16 @@ class Tracer(TorchFunctionMode):
         if not (entry := self._enter(table, ids)):
             self._traces[vectors] = Trace()
             return vectors
-        if torch.is_grad_enabled() and not vectors.requires_grad and _learns(entry):
-            # The table is frozen, and a later layer is not. A gradient shows who sees whom.
+        if (
+            self.may_thaw
+            and torch.is_grad_enabled()
+            and not vectors.requires_grad
+            and _learns(entry)
+        ):
             vectors = vectors.requires_grad_().clone()
         entry.edge = get_gradient_edge(vectors) if vectors.requires_grad else None
         bits = (self._trace(table) or Trace()).weight_bits
-        self._traces[vectors] = Trace(True, bits, frozenset([entry]))
+        self._traces[vectors] = Trace(True, bits, frozenset([entry]), site=entry.site)
         self._states[ids.shape] = vectors
         return vectors
 
@@ -190,7 +183,8 @@ class Tracer(TorchFunctionMode):
             else None,
         )
         self._entries.append(entry)
-        self._keep_companions(_tensors([value for call in calls for value in call.values]))
+        self._calls_between = []
+        self._keep_companions(tensors_among([value for call in calls for value in call.values]))
         self.listener.entered(entry)
         return entry
 
@@ -207,12 +201,17 @@ class Tracer(TorchFunctionMode):
         if not trace.is_activation and (entry := self._enter(weight, None)):
             entries = frozenset([entry])
         result = function(*args, **kwargs)
-        output, products = next(_tensors([result])), list[Product]()
+        output, products = next(tensors_among([result])), list[Product]()
+        own_bits = (self._trace(weight) or trace).weight_bits
         if entries and output.ndim:
+            calls = self._note_calls()
             self._latest = product = Product(
                 number=next(self._numbers),
                 weight_bits=trace.weight_bits,
-                own_bits=(self._trace(weight) or trace).weight_bits,
+                own_bits=own_bits,
+                mixers=trace.mixers,
+                calls=calls,
+                calls_between=[*self._calls_between],
                 entries=entries,
                 chance=self._chance(output),
                 operand=operand,
@@ -220,13 +219,23 @@ class Tracer(TorchFunctionMode):
                 states=dict(self._states),
             )
             if any(e.ids is not None and len(e.table) == output.shape[-1] for e in entries):
-                product.tape, product.site = Tape(output), current_site()
+                product.tape = Tape(output)
             products.append(product)
             self._recent.append(product)
             if len(self._recent) > 3 and (old := self._recent.popleft()) not in self._held:
                 old.release()
-        self._mark([output], Trace(True, trace.weight_bits, entries, tuple(products)))
+        trace = replace(trace, is_activation=True, entries=entries, products=(*products,))
+        self._mark([output], trace)
         return result
+
+    def _note_calls(self) -> list[Call]:
+        """Those under way. A module that the script itself calls after the entry is remembered."""
+        calls = current_calls()
+        shared = shared_calls(calls, self._entries[-1].calls) if self._entries else calls
+        if not any(call.is_forward for call in shared):
+            own = calls[len(shared) : len(shared) + 1]
+            self._calls_between += [c for c in own if not any(map(c.is_same, self._calls_between))]
+        return calls
 
     def _follow(self, function: Function, args: Any, kwargs: Any, trace: Trace) -> Any:
         products = [product for product in trace.products if product.trail]
@@ -238,7 +247,7 @@ class Tracer(TorchFunctionMode):
             args = (alias, *args[1:])
             _extend_trail(latest, alias)
         result = tape.run(function, args, kwargs) if tape else function(*args, **kwargs)
-        outputs = list(_tensors([args[0] if function is Tensor.__setitem__ else result]))
+        outputs = list(tensors_among([args[0] if function is Tensor.__setitem__ else result]))
         if latest and outputs:
             if tape and outputs[0].is_floating_point() and self._mixes(latest, args):
                 tape.is_whole = False
@@ -248,21 +257,19 @@ class Tracer(TorchFunctionMode):
             elif outputs[0].numel() == 1 and outputs[0].is_floating_point():
                 latest.is_scored = True
                 self._hold(latest)
-        self._mark(
-            outputs, Trace(trace.is_activation, trace.weight_bits, trace.entries, (*products,))
-        )
+        self._mark(outputs, replace(trace, products=(*products,)))
         return result
 
     def _mixes(self, head: Product, args: Any) -> bool:
         """Whether the logits of another pass are among the arguments, as in guided sampling."""
-        wide = [t for t in _tensors(args) if t.shape[-1:] == head.output.shape[-1:]]
+        wide = [t for t in tensors_among(args) if t.shape[-1:] == head.output.shape[-1:]]
         traces = [self._trace(tensor) for tensor in wide if tensor.is_floating_point()]
         return any(trace and trace.is_activation and head not in trace.products for trace in traces)
 
     def _backward(
         self, function: Function, args: Any, kwargs: Any, traces: list[Trace | None]
     ) -> Any:
-        trace = _joined([trace for trace in traces if trace])
+        trace = joined(function, traces)
         if self._latest and not self._latest.entries & trace.entries:
             self.end_pass()
         try:
@@ -277,6 +284,7 @@ class Tracer(TorchFunctionMode):
             self._entries, self._latest, self._states = [], None, {}
 
     def _mark(self, outputs: list[Tensor], trace: Trace) -> None:
+        trace = replace(trace, site=current_site()) if outputs else trace
         for output in outputs:
             if not isinstance(output, nn.Parameter):
                 self._traces[output] = trace
@@ -286,8 +294,9 @@ class Tracer(TorchFunctionMode):
     def _hold(self, product: Product) -> None:
         if product not in self._held:
             self._held.append(product)
-        # Only a pass with gradients can wait long for its backward pass.
-        most = 64 if product.output.requires_grad else 3
+        # Only a training pass can wait long for its backward pass.
+        is_training = any(entry.in_training_mode or not entry.calls for entry in product.entries)
+        most = 64 if product.output.requires_grad and is_training else 3
         while len(self._held) > most:
             self._held.popleft().release()
 
@@ -297,7 +306,8 @@ class Tracer(TorchFunctionMode):
         for tensor in tensors:
             for entry in () if tensor.is_floating_point() else self._entries:
                 fits = entry.ids is not None and tensor.shape == entry.ids.shape
-                if fits and len(entry.companions) < _MOST_COMPANIONS:
+                fits = fits and len(entry.companions) < _MOST_COMPANIONS
+                if fits and not any(is_copy(tensor, known) for known in entry.companions):
                     entry.companions.append(tensor.clone())
 
     def _count_chance(self, function: Function, args: Any, kwargs: Any) -> None:
@@ -314,38 +324,11 @@ class Tracer(TorchFunctionMode):
         return Chance(state.numpy().tobytes(), self._dropouts, self._idle_dropouts)
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple) and any(isinstance(v, Tensor) for v in value[:4]):
-            yield from _tensors(value)
-
-
-def _joined(traces: list[Trace]) -> Trace:
-    if len(traces) == 1:
-        return traces[0]
-    bits = 0
-    for trace in traces:
-        bits |= trace.weight_bits
-    return Trace(
-        any(trace.is_activation for trace in traces),
-        bits,
-        frozenset[Entry]().union(*(trace.entries for trace in traces)),
-        tuple(dict.fromkeys(product for trace in traces for product in trace.products)),
-    )
-
-
-def _operands(
-    function: Function, tensors: list[Tensor], traces: list[Trace | None]
-) -> tuple[Tensor, Tensor] | None:
-    """The input and the weight, if this is a product of the two."""
-    is_weight = [bool(trace and not trace.is_activation) for trace in traces]
-    if function in _LAYERS:
-        is_weight[0] = False
-    weights = [t for t, yes in zip(tensors, is_weight, strict=True) if yes and t.ndim > 1]
-    inputs = [t for t, yes in zip(tensors, is_weight, strict=True) if not yes]
-    return (inputs[0], weights[0]) if inputs and weights else None
+def _set_modes(modes: list[TorchFunctionMode]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
 
 
 def _extend_trail(product: Product, tensor: Tensor) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from transformer_conformance.watching.ledger import Ledger
 from transformer_conformance.watching.recording.passes import Product, token_entry
+from transformer_conformance.watching.recording.tracer import Tracer
 from transformer_conformance.watching.training import batches, loss, sight
 from transformer_conformance.watching.training.batches import NONE, Batch
 
@@ -34,7 +35,7 @@ class Backward:
             for hook in hooks:
                 hook.remove()
 
-    def judge(self, may_look: bool, normalises_batches: bool) -> list[loss.Weighing]:
+    def judge(self, may_look: bool, tracer: Tracer) -> list[loss.Weighing]:
         """`may_look` says that the graph was kept. Gives the weights of the main head's passes."""
         ledger, at = self.ledger, self.at
         readings = {head: self._read(head) for head in self._heads()}
@@ -55,7 +56,7 @@ class Backward:
         for head, batch in arranged.items():
             batches.judge_labels(ledger, batch, predicts_next, at)
             if may_look and not (predicts_next and batch.shift != 1):
-                sight.judge_sight(ledger, batch, head.lookups, normalises_batches, at)
+                sight.judge_sight(ledger, batch, head.lookups, tracer, at)
         return [
             loss.Weighing.of(reading, _slots(arranged.get(head)))
             for head in heads

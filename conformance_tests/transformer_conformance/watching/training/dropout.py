@@ -1,6 +1,6 @@
 """Dropout is on in training, off in validation, and on again afterwards."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from transformer_conformance.watching.ledger import Ledger
 from transformer_conformance.watching.recording.passes import Entry, Product, is_random
@@ -15,10 +15,25 @@ class Modes:
         self._last = b""
         self._suspects: dict[bytes, str] = {}
         """The batches that were scored with dropout and no gradient, and where."""
+        self._rates: list[tuple[nn.Module, str]] | None = None
+        """The attributes that could be a dropout's rate, as the first evaluation began."""
+
+    def entered(self, entry: Entry) -> None:
+        if self._rates is None and entry.calls and not entry.in_training_mode:
+            self._rates = [
+                (module, name)
+                for module in entry.calls[0].module.modules()
+                for name, value in vars(module).items()
+                if isinstance(value, float) and 0 < value < 1
+            ]
 
     def trained(self, entry: Entry, head: Product, at: str) -> None:
         self._suspects.pop(_key(entry.ids), None)  # That was a teacher's pass, and no validation.
         self._last = b""
+        for module, name in self._rates or ():
+            if module.training and isinstance(rate := vars(module).get(name), float) and not rate:
+                message = f"{type(module).__name__}.{name} has been 0 since the model was evaluated"
+                self.ledger.differs("MODE-1", "dropout-switched-off", message, at)
         if is_random(entry, head):
             self._with_dropout.add(id(entry.table))
             self.ledger.holds("MODE-1")

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from transformer_conformance.watching.ledger import Ledger
 from transformer_conformance.watching.recording.passes import Entry
+from transformer_conformance.watching.recording.tracer import Tracer
 from transformer_conformance.watching.training.batches import NONE, Batch, Tokens, shifted
+from transformer_conformance.watching.training.second_pass import gradients_at
 
 REQUIREMENTS = ("BATCH-2", "BATCH-3", "BATCH-4", "BATCH-7")
 _NOISE = 1e-4
@@ -33,7 +35,7 @@ class Sight:
 
 
 def judge_sight(
-    ledger: Ledger, batch: Batch, lookups: list[Entry], normalises_batches: bool, at: str
+    ledger: Ledger, batch: Batch, lookups: list[Entry], tracer: Tracer, at: str
 ) -> None:
     main = batch.tokens
     others = [Tokens(e, main.is_time_first) for e in lookups if _are_tokens(e, main.entry)]
@@ -44,7 +46,7 @@ def judge_sight(
     starts = _document_starts(batch)
     for half in (0, 1)[: len(main.ids)]:
         try:
-            sight = _look(batch, inputs, starts, half)
+            sight = _look(batch, inputs, starts, half, tracer.weights.all)
         except RuntimeError as error:
             reason = f"the pass cannot be differentiated twice ({str(error).split('.')[0]})"
             ledger.skip(reason, *REQUIREMENTS)
@@ -57,7 +59,7 @@ def judge_sight(
         if not sight.context:
             ledger.skip("no position saw another, as when outputs start at zero", *REQUIREMENTS)
             continue
-        if len(main.ids) > 1 and not normalises_batches:
+        if len(main.ids) > 1 and not tracer.batch_norms:
             if _mixes_samples(sight):
                 message = "a sample's result depends on the other samples of its batch"
                 ledger.fails("BATCH-3", "attends-across-batch", message, at)
@@ -78,7 +80,9 @@ def _are_tokens(entry: Entry, main: Entry) -> bool:
     return is_like and not entry.holds_positions and entry.edge is not None
 
 
-def _look(batch: Batch, inputs: list[Tokens], starts: Tensor | None, half: int) -> Sight | None:
+def _look(
+    batch: Batch, inputs: list[Tokens], starts: Tensor | None, half: int, weights: list[Tensor]
+) -> Sight | None:
     """From a real position in every other sample: the rest of the batch shows any mixing."""
     generator = torch.Generator().manual_seed(half)
     usable = batch.is_real & (batch.rows != NONE)
@@ -100,13 +104,8 @@ def _look(batch: Batch, inputs: list[Tokens], starts: Tensor | None, half: int) 
     seed[batch.rows[samples, positions]] = torch.randn(
         len(samples), len(seed.T), generator=generator
     )
-    gradients = torch.autograd.grad(
-        [states],
-        [tokens.entry.edge for tokens in inputs if tokens.entry.edge],
-        [seed.view(states.shape).to(states)],
-        retain_graph=True,
-        allow_unused=True,
-    )
+    edges = [tokens.entry.edge for tokens in inputs if tokens.entry.edge]
+    gradients = gradients_at(edges, states, seed.view(states.shape).to(states), weights)
     reach = {
         tokens.entry: tokens.arranged(gradient.double().abs().sum(-1))
         for tokens, gradient in zip(inputs, gradients, strict=True)

@@ -57,6 +57,8 @@ class Updates:
         """Where each was clipped since its last step; `_clipped_last` if after the last pass."""
         self._clipped_last: set[int] = set()
         self._was_cut = False
+        self._replacements = 0
+        """How often a new optimiser took over from one that had taken a single step."""
 
     @property
     def optimisers(self) -> list[Optimizer]:
@@ -103,6 +105,7 @@ class Updates:
         if getattr(optimiser, "found_inf", 0):
             return
         if id(optimiser) not in self._steps:
+            self._count_replacement(parameters)
             self._steps[id(optimiser)] = AdamSteps(optimiser), Schedule(optimiser)
         adam, schedule = self._steps[id(optimiser)]
         adam.before(scale)
@@ -162,6 +165,9 @@ class Updates:
         if self._lossy_updates == self.count > 1:
             message = "in each update, the gradients of earlier passes are cleared before the step"
             ledger.fails("UPD-3", "gradients-cleared-early", message, now.at)
+        if 1 < self.count <= self._replacements + 1:
+            message = "each update is the first step of a new optimiser, so no moment builds up"
+            ledger.differs("UPD-5", "optimiser-made-anew", message, now.at)
         for _, schedule in reversed(self._steps.values()):
             schedule.judge(ledger, processes, "")
         if self.count:
@@ -171,6 +177,13 @@ class Updates:
             ledger.skip("the update is made by hand", "UPD-6")
             ledger.skip("clip_grad_norm_ is not called", "UPD-4")
             ledger.skip("it takes two updates", "UPD-3")
+
+    def _count_replacement(self, parameters: list[Tensor]) -> None:
+        for adam, schedule in self._steps.values():
+            old = adam.optimiser.state
+            if len(schedule.rates) == 1 and any(old.get(parameter) for parameter in parameters):
+                self._replacements += 1
+                return
 
     def _judge_first(self, changed: list[Sample]) -> None:
         if rate := judge_direction(self.ledger, changed, self.round.at):
