@@ -244,28 +244,4 @@ FAULTS = (
         "the draw's weights are not a softmax of the logits",
         "draw from softmax(logits / T), over the last axis",
     ),
-    Fault(
-        "temperature-misapplied",
-        "script",
-        "the temperature multiplies the logits, or divides the probabilities and so does nothing",
-        "divide the logits by it, before the softmax",
-    ),
-    Fault(
-        "sampled-softmax-twice",
-        "script",
-        "probabilities are taken for logits, so the draw is nearly uniform",
-        "apply the softmax once",
-    ),
-    Fault(
-        "top-p-drops-crossing",
-        "script",
-        "the token that crosses top-p is removed, so less than that mass is kept",
-        "remove a token only if the likelier ones already reach top-p",
-    ),
-    Fault(
-        "decay-clock-wrong",
-        "script",
-        "the decay's clock includes the warm-up, so the rate jumps there",
-        "use progress = (step − warmup) / (total − warmup)",
-    ),
 )

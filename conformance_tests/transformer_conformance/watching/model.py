@@ -109,7 +109,7 @@ def _observe(
             example: object = Call.given(module, first.call.args, first.call.kwargs)
         else:
             module = chain = Chain(model.links)
-            example = chain.example()
+            example = chain.example
         # Constants read best in float32, but parameters of two dtypes only run under autocast.
         is_mixed = len({parameter.dtype for parameter in module.parameters()}) > 1
         needed = is_mixed and entry.autocast is not None

@@ -45,7 +45,8 @@ def _as_padding(
     certain, distinct = _without_innermost(runs, is_left), len(torch.unique(ids))
     if distinct < 4:
         return None
-    for marked in (marks for mask in companions for marks in (mask == 0, mask == 1)):
+    masks = [x for x in companions if ((x == 0) | (x == 1)).all()]
+    for marked in (marks for mask in masks for marks in (mask == 0, mask == 1)):
         counts = marked.sum(1)
         is_uneven = counts.min() < counts.max() or counts.max() > 1
         if is_uneven and (marked <= runs).all() and (certain <= marked).all():
@@ -56,6 +57,7 @@ def _as_padding(
     # One row alone may end in a rule of dashes. Then it counts only with an id at the table's edge.
     is_backed = certain.any(1).sum() > 1 or token < 4 or token == vocabulary - 1
     is_unlikely = certain.sum() * math.log(distinct) > _ODDS
+    is_unlikely |= token < 2 and certain.any() and not elsewhere.any()  # The usual ids need less.
     if is_rare and is_never_doubled and is_backed and is_unlikely:
         return Padding(token, is_left, runs, None)
     return None

@@ -29,7 +29,7 @@ _NEVER_SEEN = {
     "no prompt was padded on the left": ("STEP-2",),
     "no beam search with a cache ran": ("STEP-4",),
     "no loop read its earlier tokens again": ("STEP-6",),
-    "torch.multinomial drew no token": ("STEP-5",),
+    "no token was drawn by PyTorch": ("STEP-5",),
 }
 
 

@@ -29,6 +29,7 @@ from transformer_conformance.watching.recording.tape import Function
 from transformer_conformance.watching.recording.tracer import Listener, Tracer
 from transformer_conformance.watching.training.backward import Backward
 from transformer_conformance.watching.training.dropout import Modes
+from transformer_conformance.watching.training.end_token import EndTokens
 from transformer_conformance.watching.training.parameters import judge_learning, judge_tying
 from transformer_conformance.watching.training.updates import Updates
 
@@ -50,6 +51,7 @@ class Watcher(Listener):
         self.ledger, self.tracer = Ledger(), Tracer(self)
         self.models, self._modes = Models(self.tracer), Modes(self.ledger)
         self._updates = Updates(self.ledger, self.tracer.weights.all)
+        self._ends = EndTokens(self.ledger)
         self._loop: Loop | None = None
         self._feeding, self._returns = 0, 0
         self._judged_until = max(limit or 0, _JUDGED_UPDATES)
@@ -61,14 +63,18 @@ class Watcher(Listener):
     def watching(self) -> Iterator[None]:
         clip = clip_grad._clip_grads_with_norm_
 
-        def clipping(parameters: Any, limit: float, norm: Tensor, *rest: Any) -> None:
+        def clipping(
+            parameters: Any, max_norm: float, total_norm: Tensor, foreach: Any = None
+        ) -> None:
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
             with self._aside():
-                self._updates.clipping(list(parameters), float(limit), float(norm))
-            clip(parameters, limit, norm, *rest)
+                self._updates.clipping(parameters, float(max_norm), float(total_norm))
+            clip(parameters, max_norm, total_norm, foreach)
 
         with ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(patch.object(clip_grad, "_clip_grads_with_norm_", clipping))
+            stack.enter_context(patch.object(nn.utils, "clip_grads_with_norm_", clipping))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             stack.enter_context(self.tracer)
@@ -81,6 +87,7 @@ class Watcher(Listener):
         with self._aside():
             self._end_loop()
             self._modes.finish()
+            self._ends.finish()
             updates.finish(torch.distributed.get_world_size() if is_distributed else 1)
             ledger.seen["updates"] = updates.count
             if feeding := self.tracer.weights.among(self._feeding):
@@ -151,7 +158,7 @@ class Watcher(Listener):
             result = function(*args, **(kwargs | {"retain_graph": True} if may_look else kwargs))
         with self._aside():
             self.ledger.seen["training passes"] += 1
-            weighings = backward.judge(may_look, self.tracer)
+            weighings = backward.judge(may_look, self.tracer, self._ends)
             self._updates.after_backward(weighings, checksum := backward.checksum())
             self.ledger.batches += [checksum] if checksum else []
             for head in heads:

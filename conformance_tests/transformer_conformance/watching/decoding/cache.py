@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from transformer_conformance.watching.decoding.rerun import (
     CannotRerun,
+    coarse_unit,
     distance,
     is_close,
     require_repeatable,
@@ -18,7 +20,7 @@ from transformer_conformance.watching.decoding.steps import Step
 from transformer_conformance.watching.ledger import Ledger
 from transformer_conformance.watching.recording.tape import Function
 
-_EARLY_STEPS, _MOST_BEAMS = 6, 16
+_EARLY_STEPS, _MOST_BEAMS, _ROUNDINGS = 6, 16, 4
 _TOP = (torch.topk, Tensor.topk)
 
 
@@ -65,6 +67,8 @@ def _parents(step: Step, tokens: Tensor) -> Tensor | None:
 class Cache:
     def __init__(self, ledger: Ledger, first: Step, steps: list[CachedStep]) -> None:
         self.ledger, self.first, self.steps = ledger, first, steps
+        self._gaps: list[float] = []
+        """At each step, its distance from the full pass, in units of what rounding causes."""
 
     def judge(self) -> None:
         """The first steps, and the last one, where a window or a limit is likeliest to show."""
@@ -82,6 +86,10 @@ class Cache:
                 history = found
             else:
                 history = torch.cat([history, step.tokens], 1)
+        # Half precision hides a small mistake in any one step, and a routing tie can upset one.
+        if len(self._gaps) > 2 and (gap := median(self._gaps)) > _ROUNDINGS:
+            message = f"cached steps are off a full pass by {gap:.0f} times what rounding causes"
+            self._explain(history, message)
 
     def _history(self, before: Tensor, step: CachedStep, may_move: bool) -> Tensor | None:
         """The tokens whose full pass gives the step's logits. None after a finding."""
@@ -98,19 +106,27 @@ class Cache:
                 logits = self._full_pass(ids).last_logits()
                 matches[:, parent] = is_close(step.logits, logits, self.first)
         if not matches.any(1).all():
-            self._explain(same, float(distance(step.logits, full).max()))
+            message = (
+                f"at {same.shape[1]} tokens, a cached step's logits are off a full pass's "
+                f"by {float(distance(step.logits, full).max()):.2g} of their spread"
+            )
+            self._explain(same, message)
             return None
         if not (matches & allowed).any(1).all():
             message = "a beam goes on from one hypothesis, with the cache of another"
             ledger.fails("STEP-4", "cache-not-reordered", message, at)
             return None
         ledger.holds("STEP-1")
+        if coarse_unit(self.first.entry) and matches.diagonal().all():
+            rounding = distance(self._full_pass(same, shake=True).last_logits(), full)
+            rounding = rounding.clamp(min=coarse_unit(self.first.entry) / 4)
+            self._gaps.append(float((distance(step.logits, full) / rounding).median()))
         if step.parents is not None and before.shape[1] > self.first.given.shape[1]:
             ledger.holds("STEP-4")
         parents = ((matches & allowed) * (1 + torch.eye(rows))).argmax(1)
         return torch.cat([before[parents], step.tokens], 1)
 
-    def _explain(self, ids: Tensor, gap: float) -> None:
+    def _explain(self, ids: Tensor, departure: str) -> None:
         """A full pass is a fair standard only if it is causal, and the same at every length."""
         first, at = self.first, self.first.entry.line
         other = ids.clone()
@@ -126,18 +142,16 @@ class Cache:
             message = "the prompt's tokens see later ones when a cache is given, and only then"
             self.ledger.fails("STEP-1", "prefill-unmasked", message, at)
         elif not _starts_alike(full, first, first.given.shape[1]):
-            text = f"{gap:.2g} from a full pass, whose positions depend on its length"
+            text = f"{departure}, since the positions depend on the length"
             self.ledger.state("decoding", "cache", text)
         else:
-            message = (
-                f"at {ids.shape[1]} tokens, a cached step's logits are off a full pass's "
-                f"by {gap:.2g} of their spread"
-            )
-            self.ledger.fails("STEP-1", "decoding-differs", message, at)
+            self.ledger.fails("STEP-1", "decoding-differs", departure, at)
 
-    def _full_pass(self, ids: Tensor) -> Step:
+    def _full_pass(self, ids: Tensor, shake: bool = False) -> Step:
         count = ids.shape[1] - self.first.given.shape[1]
-        return rerun(self.first, ids, lambda index, value: self._extended(index, value, count))
+        return rerun(
+            self.first, ids, lambda index, value: self._extended(index, value, count), shake
+        )
 
     def _extended(self, index: int, value: Any, count: int) -> Any:
         """A mask or the positions of the prompt, with `count` more items."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from transformer_conformance.watching.decoding.cache import Cache, CachedStep
 from transformer_conformance.watching.decoding.choice import judge_position
+from transformer_conformance.watching.decoding.draws import NotADraw
 from transformer_conformance.watching.decoding.lookahead import judge_lookahead, keeps_its_state
 from transformer_conformance.watching.decoding.prompts import judge_padded_prompt
 from transformer_conformance.watching.decoding.rerun import CannotRerun
@@ -42,7 +43,8 @@ class Loop:
             elif is_steady is not None:
                 self._unsteady = step, joint
         if not self.links and self.last.tape.draws:
-            judge_sampler(self.ledger, self.last)
+            with self._or_skip("STEP-5"):
+                judge_sampler(self.ledger, self.last)
         if joint.is_cached:
             self.cached.append(CachedStep.of(self.last, step))
         self.links.append(joint)
@@ -72,5 +74,5 @@ class Loop:
     def _or_skip(self, *requirements: str) -> Iterator[None]:
         try:
             yield
-        except CannotRerun as obstacle:
+        except (CannotRerun, NotADraw) as obstacle:
             self.ledger.skip(str(obstacle), *requirements)

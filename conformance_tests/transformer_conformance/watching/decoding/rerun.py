@@ -27,24 +27,45 @@ class _Catcher(Listener):
             self.steps.append(step)
 
 
+class _ShakingTracer(Tracer):
+    """It moves the input by a unit of rounding, and so changes every later rounding."""
+
+    def __init__(self, listener: Listener, unit: float) -> None:
+        super().__init__(listener)
+        self.unit = unit
+
+    def _look_up(self, vectors: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+        shaken = vectors.float() * (1 + self.unit * (2 * torch.rand_like(vectors.float()) - 1))
+        return super()._look_up(shaken.to(vectors), table, ids)
+
+
 def is_close(ours: Tensor, theirs: Tensor, step: Step) -> Tensor:
     """For each row of logits. Another order of sums moves them by far less than their spread."""
-    is_precise = step.entry.autocast is None and step.entry.table.element_size() >= 4
-    is_precise &= not ours.is_cuda or not torch.backends.cuda.matmul.allow_tf32
-    return distance(ours, theirs) < (5e-4 if is_precise else 0.1)
+    return distance(ours, theirs) < (0.1 if coarse_unit(step.entry) else 5e-4)
+
+
+def coarse_unit(entry: Entry) -> float:
+    """The unit of rounding of a pass that is less precise than float32, and otherwise 0."""
+    if entry.autocast or entry.table.element_size() < 4:
+        return torch.finfo(entry.autocast or entry.table.dtype).eps
+    is_tf32 = entry.table.is_cuda and torch.backends.cuda.matmul.allow_tf32
+    return torch.finfo(torch.float16).eps if is_tf32 else 0
 
 
 def distance(ours: Tensor, theirs: Tensor) -> Tensor:
     return (ours - theirs).std(-1) / theirs.std(-1).clamp(min=1e-30)
 
 
-def rerun(first: Step, ids: Tensor, adapt: Callable[[int, Any], Any] | None) -> Step:
+def rerun(
+    first: Step, ids: Tensor, adapt: Callable[[int, Any], Any] | None, shake: bool = False
+) -> Step:
     """`adapt` gives each other argument, from its index and value. With None, `ids` go in alone."""
     entry, call = first.entry, first.call
     if not call or entry.ids is None:
         raise CannotRerun("no call of a module leads from the tokens to the logits")
     tokens, device = ids.to(entry.ids), entry.table.device
-    tracer = Tracer(catcher := _Catcher(entry))
+    catcher = _Catcher(entry)
+    tracer = _ShakingTracer(catcher, coarse_unit(entry)) if shake else Tracer(catcher)
     autocast = torch.autocast(device.type, entry.autocast, enabled=entry.autocast is not None)
     snapshot = entry.snapshot or Snapshot([call.module, *call.values])
     with snapshot.restored(), own_randomness(device), torch.inference_mode(), autocast:

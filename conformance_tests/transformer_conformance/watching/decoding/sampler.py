@@ -1,16 +1,16 @@
 """The distribution that a script draws from, measured by running its own code on other logits."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from transformer_conformance.watching.decoding.draws import NotADraw, forced_draw, require_one_draw
 from transformer_conformance.watching.decoding.steps import Step
 from transformer_conformance.watching.ledger import Ledger
-from transformer_conformance.watching.recording.tape import DRAWS, Function, Tape
+from transformer_conformance.watching.recording.tape import Tape
 from transformer_reference.attention import softmax
 from transformer_reference.sampling import keep_min_p, keep_top_k, keep_top_p
 from transformer_reference.weights import Array
@@ -25,22 +25,13 @@ class Sampler:
     def __init__(self, tape: Tape, tokens: Tensor) -> None:
         self.tape, self.tokens = tape, tokens
 
-    def run(self, scores: Array, rank: int = 0) -> tuple[Array, list[Tensor]]:
-        """The weights of the draw, largest first, and the choices if it gives this `rank`."""
+    def run(self, scores: Array) -> tuple[Array, list[Tensor]]:
+        """The weights of the draw, largest first, and the choices if it gives the first."""
         logits = torch.full_like(self.tape.logits, _FAR_BELOW)
         logits[..., self.tokens] = torch.from_numpy(scores).to(logits)
-        weights: list[Tensor] = []
-
-        def forced(function: Function, *args: Any, **kwargs: Any) -> Any:
-            if function not in DRAWS:
-                return function(*args, **kwargs)
-            given = args[0] if args else kwargs["input"]
-            weights.append(given.reshape(-1, given.shape[-1])[-1])
-            return given.argsort(descending=True)[..., rank : rank + 1]
-
-        choices = self.tape.replay(logits, forced)
-        ranked = weights[0].double().cpu().sort(descending=True).values.numpy()
-        return np.pad(ranked, (0, len(scores)))[: len(scores)], choices
+        weights, choices = forced_draw(self.tape, logits)
+        ranked = weights.topk(min(len(scores), len(weights))).values.numpy()
+        return np.pad(ranked, (0, len(scores) - len(ranked))), choices
 
     def chooses(self, index: int) -> bool:
         """Whether this token is the choice when it alone is likely, and the draw agrees."""
@@ -50,15 +41,12 @@ class Sampler:
 
 def judge_sampler(ledger: Ledger, step: Step) -> None:
     tape, at = step.tape, step.entry.line
-    draws = [arguments for function, arguments, _ in tape.operations if function in DRAWS]
-    args, kwargs = draws[0]
-    count = args[1] if len(args) > 1 else kwargs["num_samples"]
+    require_one_draw(tape)
     # A penalty or a ban applies to the tokens of the prompt, and to special ones at the edges.
     width = tape.logits.shape[-1]
     free = torch.tensor(sorted({*range(1, width - 1)} - {*step.given.flatten().tolist()}))
-    if len(draws) > 1 or count != 1 or len(free) < 6 or not (tape.is_whole and tape.has_choices):
-        ledger.skip("the draw depends on more than one pass's logits", "STEP-5")
-        return
+    if len(free) < 6:
+        raise NotADraw("too few tokens are outside the prompt")
     order = torch.randperm(len(free), generator=torch.Generator().manual_seed(0))
     sampler = Sampler(tape, free[order[:_TOKENS]])
     chosen = [sampler.chooses(index) for index in range(len(sampler.tokens))]

@@ -30,8 +30,8 @@ def links_of(
     if around and (is_trained or around[-1].is_forward):
         return _detached([Link(around[-1], {})])
     depth, calls = len(around), list[Call]()
-    firsts = [call for entry in entries for call in entry.calls[depth : depth + 1]]
-    for call in (*firsts, *head.calls_between, *head.calls[depth : depth + 1]):
+    moments = (*(entry.calls for entry in entries), *head.calls_between, head.calls)
+    for call in (moment[depth] for moment in moments if len(moment) > depth):
         if not any(map(call.is_same, calls)):
             calls.append(call)
     links = [Link(call, _sources(call, calls[:n], site_of)) for n, call in enumerate(calls)]
@@ -91,9 +91,7 @@ class Chain(nn.Module):
             for index, name in enumerate(_argument_names(link.call)):
                 if index not in link.sources:
                     self._keywords[_unused(name, self._keywords)] = number, index
-
-    def example(self) -> dict[str, Any]:
-        return {name: self._links[n].call.values[i] for name, (n, i) in self._keywords.items()}
+        self.example = {name: links[n].call.values[i] for name, (n, i) in self._keywords.items()}
 
     def forward(self, **keywords: Any) -> Any:
         given = {place: keywords[name] for name, place in self._keywords.items()}

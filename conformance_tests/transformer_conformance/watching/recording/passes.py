@@ -69,8 +69,8 @@ class Product:
     mixers: frozenset[str]
     """As in `Trace`."""
     calls: list[Call]
-    calls_between: list[Call]
-    """The modules that the script itself has called since the latest entry."""
+    calls_between: list[list[Call]]
+    """Those at earlier products since the latest entry, where the script itself calls the parts."""
     tape: Tape | None = None
     """Only for a product that is as wide as a vocabulary."""
     is_scored: bool = False

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 Function = Callable[..., Any]
 DRAWS = {torch.multinomial, Tensor.multinomial}
+NOISES = {Tensor.exponential_, Tensor.uniform_, torch.rand_like}
 _TO_PYTHON = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__int__, Tensor.__index__}
 _LONGEST = 400
 
@@ -46,7 +47,7 @@ class Tape:
 
     @property
     def draws(self) -> bool:
-        return any(function in DRAWS for function, _, _ in self.operations)
+        return any(function in DRAWS or function in NOISES for function, _, _ in self.operations)
 
     @property
     def has_choices(self) -> bool:

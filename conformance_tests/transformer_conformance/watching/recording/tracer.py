@@ -64,7 +64,7 @@ class Tracer(TorchFunctionMode):
         self._position_tables: set[int] = set()
         self._entries: list[Entry] = []
         """Those of the pass that is under way, as are the next three."""
-        self._calls_between: list[Call] = []
+        self._calls_between: list[list[Call]] = []
         self._latest: Product | None = None
         self._states: dict[torch.Size, Tensor] = {}
         self._recent: deque[Product] = deque()
@@ -218,7 +218,7 @@ class Tracer(TorchFunctionMode):
                 trail=[output],
                 states=dict(self._states),
             )
-            if any(e.ids is not None and len(e.table) == output.shape[-1] for e in entries):
+            if any(e.ids is not None and _is_as_wide(output, e.table) for e in entries):
                 product.tape = Tape(output)
             products.append(product)
             self._recent.append(product)
@@ -233,8 +233,9 @@ class Tracer(TorchFunctionMode):
         calls = current_calls()
         shared = shared_calls(calls, self._entries[-1].calls) if self._entries else calls
         if not any(call.is_forward for call in shared):
-            own = calls[len(shared) : len(shared) + 1]
-            self._calls_between += [c for c in own if not any(map(c.is_same, self._calls_between))]
+            own, last = calls[: len(shared) + 1], self._calls_between[-1:]
+            if own and not (last and len(shared_calls(own, *last)) == len(own)):
+                self._calls_between.append(own)
         return calls
 
     def _follow(self, function: Function, args: Any, kwargs: Any, trace: Trace) -> Any:
@@ -335,6 +336,12 @@ def _extend_trail(product: Product, tensor: Tensor) -> None:
     fits = tensor.requires_grad and tensor.ndim and tensor.shape[-1] == product.output.shape[-1]
     if fits and len(product.trail) < _LONGEST_TRAIL and all(t is not tensor for t in product.trail):
         product.trail.append(tensor)
+
+
+def _is_as_wide(output: Tensor, table: Tensor) -> bool:
+    """A table may have a few rows that are never predicted, as for a start or mask token."""
+    spare = 0 if output.shape[-1] == table.shape[1] else len(table) // 16
+    return 0 <= len(table) - output.shape[-1] <= spare
 
 
 def _counts(ids: Tensor) -> bool:

@@ -13,6 +13,7 @@ from transformer_conformance.watching.recording.passes import Product, token_ent
 from transformer_conformance.watching.recording.tracer import Tracer
 from transformer_conformance.watching.training import batches, loss, sight
 from transformer_conformance.watching.training.batches import NONE, Batch
+from transformer_conformance.watching.training.end_token import EndTokens
 
 
 class Backward:
@@ -35,7 +36,7 @@ class Backward:
             for hook in hooks:
                 hook.remove()
 
-    def judge(self, may_look: bool, tracer: Tracer) -> list[loss.Weighing]:
+    def judge(self, may_look: bool, tracer: Tracer, ends: EndTokens) -> list[loss.Weighing]:
         """`may_look` says that the graph was kept. Gives the weights of the main head's passes."""
         ledger, at = self.ledger, self.at
         readings = {head: self._read(head) for head in self._heads()}
@@ -55,6 +56,7 @@ class Backward:
         predicts_next = any(batch.shift == 1 for batch in arranged.values())
         for head, batch in arranged.items():
             batches.judge_labels(ledger, batch, predicts_next, at)
+            ends.judge(batch, at)
             if may_look and not (predicts_next and batch.shift != 1):
                 sight.judge_sight(ledger, batch, head.lookups, tracer, at)
         return [

@@ -166,8 +166,6 @@ def judge_labels(ledger: Ledger, batch: Batch, has_next_token_head: bool, at: st
         ledger.state("batches", "padding", f"id {padding.token}, on the {side}")
         if not batch.is_pooled and (batch.labels != NONE).any():
             _judge_padded_labels(ledger, batch, padding, at)
-        if batch.shift == 1:
-            _judge_end_token(ledger, batch, padding, at)
 
 
 def transposed_labels(head: Product, labels: Tensor) -> bool:
@@ -194,18 +192,3 @@ def _judge_padded_labels(ledger: Ledger, batch: Batch, padding: Padding, at: str
         ledger.fails("BATCH-5", "padding-trained", message, at)
     elif padding.certain.any():
         ledger.holds("BATCH-5")
-
-
-def _judge_end_token(ledger: Ledger, batch: Batch, padding: Padding, at: str) -> None:
-    ids = batch.tokens.ids
-    hidden = padding.runs if padding.masked is None else padding.masked
-    samples = ((hidden.any(1) | padding.is_left) & ((~hidden).sum(1) > 2)).nonzero()[:, 0]
-    last = torch.where(hidden, NONE, torch.arange(ids.shape[1]))[samples].amax(1)
-    ends = torch.unique(ids[samples, last])
-    if len(ends) != 1 or (len(samples) < 2 and int(ends) != padding.token):
-        ledger.skip("the inputs have no end token", "BATCH-6")
-    elif (batch.labels[samples, last - 1] != NONE).any():
-        ledger.holds("BATCH-6")
-    elif (batch.labels[samples, last - 2] != NONE).all():
-        message = f"every sample ends in id {int(ends)}, and no position is trained to predict it"
-        ledger.fails("BATCH-6", "end-token-untrained", message, at)

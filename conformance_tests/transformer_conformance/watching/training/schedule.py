@@ -87,17 +87,26 @@ class Schedule:
 
 
 def _is_cliff(falls: list[float], peak: float) -> bool:
-    """One fall that is far steeper than the next. The peak itself may last two steps."""
+    """One fall that is far steeper than the next. The peak itself may last two steps.
+
+    A fall straight to the floor is none: that run ends within its warm-up.
+    """
     first, second = falls[:2] if falls[0] > 1e-9 * peak else falls[1:]
-    return first > 0.005 * peak and first > 10 * abs(second)
+    return first > 0.005 * peak and first > 10 * second > 0
 
 
 def _scheduler_of(optimiser: Optimizer) -> LRScheduler | None:
     """Only if there is exactly one, not counting the parts of a sequence."""
-    own = [s for s in instances(LRScheduler) if getattr(s, "optimizer", None) is optimiser]
+    own = [s for s in instances(LRScheduler) if _sets_rates_of(s, optimiser)]
     parts = [part for scheduler in own for part in getattr(scheduler, "_schedulers", ())]
     own = [s for s in own if s not in parts and not isinstance(s, ReduceLROnPlateau)]
     return own[0] if len(own) == 1 and hasattr(own[0], "last_epoch") else None
+
+
+def _sets_rates_of(scheduler: LRScheduler, optimiser: Optimizer) -> bool:
+    """It may have been given a wrapper of the optimiser, as under Accelerate."""
+    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+    return groups is optimiser.param_groups
 
 
 def _detached(scheduler: LRScheduler) -> LRScheduler:

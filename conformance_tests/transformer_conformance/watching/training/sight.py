@@ -59,6 +59,8 @@ def judge_sight(
         if not sight.context:
             ledger.skip("no position saw another, as when outputs start at zero", *REQUIREMENTS)
             continue
+        for requirement in REQUIREMENTS:
+            ledger.skips.pop(requirement, None)  # An earlier pass may have shown nothing.
         if len(main.ids) > 1 and not tracer.batch_norms:
             if _mixes_samples(sight):
                 message = "a sample's result depends on the other samples of its batch"
@@ -68,7 +70,7 @@ def judge_sight(
         if batch.shift == 1:
             _judge_future(ledger, sight, main, at)
         for tokens in inputs:
-            _judge_padding(ledger, sight, tokens, at)
+            _judge_padding(ledger, sight, tokens, tokens is main and batch.shift == 1, at)
         if starts is not None:
             _judge_documents(ledger, sight, main, starts, at)
 
@@ -139,11 +141,13 @@ def _judge_future(ledger: Ledger, sight: Sight, tokens: Tokens, at: str) -> None
     ledger.fails("BATCH-2", fault, message, at)
 
 
-def _judge_padding(ledger: Ledger, sight: Sight, tokens: Tokens, at: str) -> None:
+def _judge_padding(ledger: Ledger, sight: Sight, tokens: Tokens, is_causal: bool, at: str) -> None:
     if not tokens.padding or tokens.entry not in sight.reach:
         return
     reach, padding = sight.reach[tokens.entry][sight.samples], tokens.padding
     certain, real = padding.certain[sight.samples], ~padding.runs[sight.samples]
+    if is_causal:
+        real &= torch.arange(reach.shape[1]) <= sight.positions[:, None]
     if sight.sees(reach[certain]):
         is_inverted = (reach[real] == 0).float().mean() > 0.75 and (reach[certain] > 0).all()
         message = f"a real position depends on the padding (id {padding.token}) of its sample"
