@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -26,6 +27,8 @@ def python_arguments(script: str, is_module: bool) -> list[str]:
     """A script is a file, or a command that is written in Python, such as torchrun."""
     if is_module:
         return ["-m", script]
+    if re.fullmatch(r"python[\d.]*", script):
+        raise InputError(f"leave out {script}: tspec watch runs the script with its own Python")
     beside_python = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     path = script if Path(script).exists() else shutil.which(script, path=beside_python)
     if not path:

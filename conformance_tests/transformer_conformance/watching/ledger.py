@@ -30,6 +30,8 @@ class Ledger:
     """A checksum of each batch that was trained on. It and `weights` are compared across ranks."""
     weights: list[float] = field(default_factory=list)
     rank: int | None = None
+    is_closed: bool = False
+    """After a check has crashed, the record may have gaps, so no later finding is trusted."""
 
     def holds(self, requirement: str) -> None:
         self.passes[requirement] += 1
@@ -70,5 +72,7 @@ class Ledger:
         self._keep((requirement, fault), finding)
 
     def _keep(self, key: tuple[str, str], finding: Finding) -> None:
+        if self.is_closed:
+            return
         first = self.findings.get(key, finding)
         self.findings[key] = max(first, finding, key=lambda f: VERDICTS.index(f.verdict))

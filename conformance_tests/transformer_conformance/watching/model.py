@@ -1,11 +1,15 @@
 """The script's models, and one real call of each to verify its layers on."""
 
-from contextlib import ExitStack
+import inspect
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
 
+from transformer_conformance.observing.axes import Axes
 from transformer_conformance.observing.calls import Call
 from transformer_conformance.observing.declarations import is_from_transformers
 from transformer_conformance.observing.judging import observe
@@ -22,16 +26,17 @@ from transformer_spec.adapter import WholeModel
 _MOST_MODELS, _LONG_ENOUGH = 3, 40
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Recorded:
     """The best pass that has been seen of one model."""
 
     merit: tuple[bool, int, int]
-    """Whether it was trained, how many parameters it used, and its length."""
+    """Whether it was trained, how many parameters it used, and the size of its input."""
     weight_bits: int
     mixers: frozenset[str]
     entry: Entry
     links: list[Link]
+    begins_cached_loop: bool = False
 
 
 class Models:
@@ -50,13 +55,18 @@ class Models:
             if is_trained and calls and calls[0].module not in self.trained:
                 self.trained.append(calls[0].module)
         entry = token_entry(entries, head.output.shape[-1])
-        length = 0 if is_trained or entry.ids is None else entry.ids.numel()
-        merit = is_trained, head.weight_bits.bit_count(), min(length, _LONG_ENOUGH)
+        shape = () if is_trained or entry.ids is None else entry.ids.shape
+        size = sum(min(length, _LONG_ENOUGH) for length in shape)
+        merit = is_trained, head.weight_bits.bit_count(), size
         rivals = [old for old in self._recorded if old.weight_bits & head.weight_bits]
         if all(old.merit < merit for old in rivals):
             links = links_of(entries, head, self.tracer.site_of, is_trained)
             self._recorded = [old for old in self._recorded if old not in rivals]
             self._recorded.append(Recorded(merit, head.weight_bits, head.mixers, entry, links))
+
+    def note_cached_loop(self, first: Entry) -> None:
+        for model in self._recorded:
+            model.begins_cached_loop |= model.entry is first
 
     def verify(self, ledger: Ledger, settings: Settings) -> None:
         """Those that were trained, if any was: a teacher or a metric is someone else's model."""
@@ -100,23 +110,43 @@ def _obstacle(model: Recorded, number: int) -> str:
 def _observe(
     model: Recorded, name: str, settings: Settings
 ) -> tuple[ComponentReport, list[Unjudged]]:
-    entry, (first, *rest) = model.entry, model.links
+    entry = model.entry
     with ExitStack() as stack:
         if entry.snapshot and not model.merit[0]:
             stack.enter_context(entry.snapshot.restored())  # A cache is as empty as it was.
-        if first.call.is_forward and not rest:
-            module = first.call.module
-            example: object = Call.given(module, first.call.args, first.call.kwargs)
-        else:
-            module = chain = Chain(model.links)
-            example = chain.example
+        module, example = _module_and_example(model)
         # Constants read best in float32, but parameters of two dtypes only run under autocast.
         is_mixed = len({parameter.dtype for parameter in module.parameters()}) > 1
         needed = is_mixed and entry.autocast is not None
         stack.enter_context(torch.autocast(entry.table.device.type, entry.autocast, needed))
+        if entry.autocast and not needed:  # The model's own forward may switch it on again.
+            stack.enter_context(patch.object(torch, "set_autocast_enabled"))
         whole = WholeModel(module, example, is_published=is_from_transformers(module))
         try:
             return observe(TargetModel(model=whole, target=name, name=name), settings)
         except InputError as error:
             report = ComponentReport(component="transformer", target=name, name=name)
             return replace(report, doubt=f"in the recorded call, {error}"), []
+
+
+def _module_and_example(model: Recorded) -> tuple[nn.Module, object]:
+    links = model.links
+    call, ids = links[-1].call, model.entry.ids
+    if is_from_transformers(call.module) and ids is not None and ids.ndim == 2:
+        # The library declares how its models are called, so caches and labels can be left out.
+        library_model: Any = call.module
+        ids = ids.repeat(1, -(-_LONG_ENOUGH // ids.shape[1]))
+        example = {"input_ids": ids}
+        if library_model.config.is_encoder_decoder:
+            example["decoder_input_ids"] = ids.clone()
+        with suppress(TypeError):
+            inspect.signature(type(library_model).forward).bind(library_model, **example)
+            if library_model.main_input_name == "input_ids":
+                return call.module, example
+    if len(links) == 1 and call.is_forward:
+        given = Call.given(call.module, call.args, call.kwargs)
+        if model.begins_cached_loop and ids is not None and ids.shape[1:] == (1,):
+            given = Axes.of(given, 0).taken(given, 0, 1)  # Start tokens look like one sequence.
+        return call.module, given
+    chain = Chain(links)
+    return chain, chain.example

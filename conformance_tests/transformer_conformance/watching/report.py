@@ -20,6 +20,7 @@ _COMPONENTS = {
 }
 _NEVER_SEEN = {
     "no padding was seen": ("BATCH-4", "BATCH-5", "BATCH-6"),
+    "no position predicts the next token": ("BATCH-2",),
     "no positions restart": ("BATCH-7",),
     "one sample, or a batch norm": ("BATCH-3",),
     "one process": ("BATCH-8", "UPD-8"),

@@ -161,7 +161,7 @@ class Watcher(Listener):
             weighings = backward.judge(may_look, self.tracer, self._ends)
             self._updates.after_backward(weighings, checksum := backward.checksum())
             self.ledger.batches += [checksum] if checksum else []
-            for head in heads:
+            for head in backward.products:
                 self._note_trained(head, backward.at)
             # A reentrant checkpoint gives its weights a gradient only if its input has one, so a
             # gradient for a frozen table could change what the script computes.
@@ -179,7 +179,7 @@ class Watcher(Listener):
         entry = token_entry(entries, head.output.shape[-1])
         self._feeding |= head.weight_bits
         self.models.note(head, is_trained=True)
-        if head.output.requires_grad or len(head.trail) == 1:
+        if entry.learns and (head.output.requires_grad or len(head.trail) == 1):
             self._modes.trained(entry, head, at)
         if head.tape and not self._updates.count:
             judge_tying(self.ledger, entry.table, self.tracer.weights.among(head.own_bits))
@@ -191,6 +191,8 @@ class Watcher(Listener):
                 loop.links
             )
             self.ledger.merge(loop.judge(self.ledger))
+            if loop.cached:
+                self.models.note_cached_loop(loop.first.entry)
 
     def _before_step(self, optimiser: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """An optimiser that wraps another counts once. A closure makes the gradients later."""
@@ -240,5 +242,6 @@ class Watcher(Listener):
             reason = f"tspec raised {error!r} in {where.function}, line {where.lineno}"
             item = Unjudged(name="a check", kind="function", reason=reason, blocks=True)
             self.ledger.merge(Ledger(unjudged=[item]))
+            self.ledger.is_closed = True
         finally:
             self.tracer.is_paused = was_paused

@@ -148,10 +148,18 @@ class Cache:
             self.ledger.fails("STEP-1", "decoding-differs", departure, at)
 
     def _full_pass(self, ids: Tensor, shake: bool = False) -> Step:
-        count = ids.shape[1] - self.first.given.shape[1]
-        return rerun(
-            self.first, ids, lambda index, value: self._extended(index, value, count), shake
-        )
+        first = self.first
+        count = ids.shape[1] - first.given.shape[1]
+        try:
+            return rerun(first, ids, lambda i, value: self._extended(i, value, count), shake)
+        except CannotRerun:
+            # The call may hold a cache or a mask of a fixed size, which the tokens can do without.
+            alone = rerun(first, first.given, None)
+            if first.padding or not is_close(alone.last_logits(), first.last_logits(), first).all():
+                raise
+            if first.given.shape[1] == 1:  # That says nothing of a mask.
+                raise
+            return rerun(first, ids, None, shake)
 
     def _extended(self, index: int, value: Any, count: int) -> Any:
         """A mask or the positions of the prompt, with `count` more items."""
@@ -159,9 +167,7 @@ class Cache:
         if not isinstance(value, Tensor) or value.shape[-1:] != (length,):
             return value
         if value.ndim > 2 or value.shape == (length, length) != self.first.given.shape:
-            if value.shape[-2] == length and length > 1:
-                raise CannotRerun("the call takes a mask for each pair of positions")
-            return value
+            return _longer_mask(value, count) if value.shape[-2] == length > 1 else value
         later = [step.arguments[index] for step in self.steps[:count]]
         if length > 1 and _counts_up(value):  # The script's own positions may be the mistake.
             return torch.cat([value, value[..., -1:] + torch.arange(1, count + 1).to(value)], -1)
@@ -170,6 +176,15 @@ class Cache:
         if all(part is not None and part.shape[-1] == 1 for part in later):
             return torch.cat([value, *(part for part in later if part is not None)], -1)
         return value
+
+
+def _longer_mask(mask: Tensor, count: int) -> Tensor:
+    """A new query sees what the last one saw, and the new keys up to its own."""
+    length = mask.shape[-1]
+    index = torch.arange(length + count, device=mask.device)
+    old = index.clamp(max=length - 1)
+    is_new_and_later = (index > index[:, None]) & (index >= length)
+    return torch.where(is_new_and_later, mask[..., :1, -1:], mask[..., old[:, None], old])
 
 
 def _counts_up(value: Tensor) -> bool:

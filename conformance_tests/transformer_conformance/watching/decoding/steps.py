@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from transformer_conformance.watching.padding import Padding, find_padding
 from transformer_conformance.watching.recording.calls import Call, shared_calls
@@ -47,6 +48,17 @@ class Step:
         logits = self.tape.logits
         return logits.reshape(len(self.given), -1, logits.shape[-1])[:, -1].float().cpu().clone()
 
+    @property
+    def checks_drafts(self) -> bool:
+        """In speculative decoding, the logits are compared with the last tokens that went in."""
+        arguments = tree_leaves([arguments for _, arguments, _ in self.tape.operations])
+        return any(
+            0 < (count := x.numel() // len(self.given)) < self.given.shape[1]
+            and x.flatten().tolist() == self.given[:, -count:].flatten().tolist()
+            for x in arguments
+            if isinstance(x, Tensor) and not x.is_floating_point()
+        )
+
     @cached_property
     def padding(self) -> Padding | None:
         """If the batch comes first."""
@@ -83,7 +95,7 @@ def link(before: Step, after: Step) -> Link | None:
             if (written := _written(old, new)) is not None:
                 return Link(False, is_time_first, written - 1)
     old, new = before.given, after.given
-    if new.shape == (len(old), 1):
+    if new.shape == (len(old), 1) and not before.checks_drafts:
         return Link(True, False, torch.full((len(old),), old.shape[1] - 1))
     return None
 

@@ -155,7 +155,8 @@ class Snapshot:
             elif isinstance(holder, dict):
                 if _identities(holder.items()) != _identities(contents.items()):
                     holder.clear()
-                    holder.update(contents)
+                    for key, value in contents.items():  # Some mappings refuse `update`.
+                        holder[key] = value
             elif list(map(id, holder)) != list(map(id, contents)):
                 holder.clear()
                 holder.extend(contents)

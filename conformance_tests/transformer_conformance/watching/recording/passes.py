@@ -1,5 +1,6 @@
 """The record of one pass through a model: where the input entered, and its last products."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -8,6 +9,8 @@ from torch.autograd.graph import GradientEdge
 
 from transformer_conformance.watching.recording.calls import Call, Site, Snapshot
 from transformer_conformance.watching.recording.tape import Tape
+
+_FEWEST_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Entry:
     site: Site
     line: str
     chance: Chance
+    has_gradients: bool
     in_training_mode: bool
     autocast: torch.dtype | None
     snapshot: Snapshot | None = None
@@ -41,6 +45,12 @@ class Entry:
     """The other integers and booleans in the shape of `ids`, such as masks and positions."""
     is_spent: bool = False
     """Whether a backward pass has been through it."""
+
+    @property
+    def learns(self) -> bool:
+        """Whether a gradient can reach a parameter of the model that it enters."""
+        parameters = self.calls[0].module.parameters() if self.calls else [self.table]
+        return self.has_gradients and any(parameter.requires_grad for parameter in parameters)
 
     @property
     def is_sharded(self) -> bool:
@@ -92,12 +102,24 @@ class Product:
         self.calls, self.calls_between = [], []
 
 
+def vocabularies(entries: Iterable[Entry], width: int) -> list[Entry]:
+    """Those whose tokens a head of this width could predict. Positions and segments are none."""
+    lookups = [entry for entry in entries if entry.ids is not None]
+    lookups = [entry for entry in lookups if not entry.holds_positions] or lookups
+    fewest = min(_FEWEST_TOKENS, max((len(entry.table) for entry in lookups), default=0))
+    found = []
+    for entry in lookups:
+        rows, features = entry.table.shape
+        spare = 0 if width == features else rows // 16  # Such as a start or a mask token.
+        found += [entry] if rows >= fewest and 0 <= rows - width <= spare else []
+    return found
+
+
 def token_entry(entries: list[Entry], width: int) -> Entry:
     """The one whose tokens a head of this width predicts: a decoder's comes after an encoder's."""
-    return max(
-        entries,
-        key=lambda e: (len(e.table) == width, not e.holds_positions, len(e.table), e.number),
-    )
+    if predicted := vocabularies(entries, width):
+        return max(predicted, key=lambda e: (len(e.table) == width, e.number))
+    return max(entries, key=lambda e: (not e.holds_positions, len(e.table), e.number))
 
 
 def is_random(entry: Entry, head: Product) -> bool:

@@ -22,7 +22,13 @@ from transformer_conformance.watching.recording.calls import (
     shared_calls,
     source_line,
 )
-from transformer_conformance.watching.recording.passes import Chance, Entry, Product, is_copy
+from transformer_conformance.watching.recording.passes import (
+    Chance,
+    Entry,
+    Product,
+    is_copy,
+    vocabularies,
+)
 from transformer_conformance.watching.recording.tape import Function, Tape
 from transformer_conformance.watching.recording.traces import (
     Trace,
@@ -147,12 +153,7 @@ class Tracer(TorchFunctionMode):
         if not (entry := self._enter(table, ids)):
             self._traces[vectors] = Trace()
             return vectors
-        if (
-            self.may_thaw
-            and torch.is_grad_enabled()
-            and not vectors.requires_grad
-            and _learns(entry)
-        ):
+        if self.may_thaw and not vectors.requires_grad and entry.learns:
             vectors = vectors.requires_grad_().clone()
         entry.edge = get_gradient_edge(vectors) if vectors.requires_grad else None
         bits = (self._trace(table) or Trace()).weight_bits
@@ -163,6 +164,8 @@ class Tracer(TorchFunctionMode):
     def _enter(self, table: Tensor, ids: Tensor | None) -> Entry | None:
         if self._latest and any(entry.table is table for entry in self._entries):
             self.end_pass()
+        elif self._latest and self._latest.trail:
+            self._hold(self._latest)  # It may be a student's head, and a teacher comes next.
         if not self.listener.wants(site := current_site()):
             return None
         if ids is not None and _counts(ids):
@@ -177,6 +180,7 @@ class Tracer(TorchFunctionMode):
             site=site,
             line=source_line(),
             chance=self._chance(table),
+            has_gradients=torch.is_grad_enabled(),
             in_training_mode=any(call.module.training for call in calls),
             autocast=torch.get_autocast_dtype(device)
             if torch.is_autocast_enabled(device)
@@ -218,7 +222,7 @@ class Tracer(TorchFunctionMode):
                 trail=[output],
                 states=dict(self._states),
             )
-            if any(e.ids is not None and _is_as_wide(output, e.table) for e in entries):
+            if vocabularies(entries, output.shape[-1]):
                 product.tape = Tape(output)
             products.append(product)
             self._recent.append(product)
@@ -296,10 +300,12 @@ class Tracer(TorchFunctionMode):
         if product not in self._held:
             self._held.append(product)
         # Only a training pass can wait long for its backward pass.
-        is_training = any(entry.in_training_mode or not entry.calls for entry in product.entries)
-        most = 64 if product.output.requires_grad and is_training else 3
-        while len(self._held) > most:
-            self._held.popleft().release()
+        alike = [
+            other for other in self._held if _is_in_training(other) == _is_in_training(product)
+        ]
+        for old in alike[: -64 if _is_in_training(product) else -3]:
+            self._held.remove(old)
+            old.release()
 
     def _keep_companions(self, tensors: Iterable[Tensor]) -> None:
         if self._latest and self._latest.tape and len(self._latest.trail) > 1:
@@ -332,16 +338,14 @@ def _set_modes(modes: list[TorchFunctionMode]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
+def _is_in_training(product: Product) -> bool:
+    return any(e.has_gradients and (e.in_training_mode or not e.calls) for e in product.entries)
+
+
 def _extend_trail(product: Product, tensor: Tensor) -> None:
     fits = tensor.requires_grad and tensor.ndim and tensor.shape[-1] == product.output.shape[-1]
     if fits and len(product.trail) < _LONGEST_TRAIL and all(t is not tensor for t in product.trail):
         product.trail.append(tensor)
-
-
-def _is_as_wide(output: Tensor, table: Tensor) -> bool:
-    """A table may have a few rows that are never predicted, as for a start or mask token."""
-    spare = 0 if output.shape[-1] == table.shape[1] else len(table) // 16
-    return 0 <= len(table) - output.shape[-1] <= spare
 
 
 def _counts(ids: Tensor) -> bool:
@@ -350,7 +354,3 @@ def _counts(ids: Tensor) -> bool:
         return True
     long_axes = [axis for axis, size in enumerate(ids.shape) if size > 2]
     return any((ids.diff(dim=axis) == 1).float().mean() > 0.6 for axis in long_axes)
-
-
-def _learns(entry: Entry) -> bool:
-    return any(p.requires_grad for call in entry.calls[:1] for p in call.module.parameters())

@@ -35,6 +35,7 @@ class Backward:
         finally:
             for hook in hooks:
                 hook.remove()
+            self.products = [product for product in self.products if self._is_trained(product)]
 
     def judge(self, may_look: bool, tracer: Tracer, ends: EndTokens) -> list[loss.Weighing]:
         """`may_look` says that the graph was kept. Gives the weights of the main head's passes."""
@@ -42,6 +43,8 @@ class Backward:
         readings = {head: self._read(head) for head in self._heads()}
         best = {head: loss.best_reading(own) for head, own in readings.items()}
         heads = [head for head in readings if best[head]] or list(readings)
+        if not heads:
+            ledger.skip("the loss was not traced to a product with a weight", "OBJ-1", "BATCH-1")
         arranged: dict[Product, Batch] = {}
         for head in heads:
             if head.output.isnan().any():
@@ -51,6 +54,8 @@ class Backward:
             elif not head.output.requires_grad:
                 reason = "no gradient reaches the logits, as under a fused loss"
                 ledger.skip(reason, "OBJ-1", "OBJ-2", "BATCH-1", "BATCH-2", "BATCH-5", "BATCH-6")
+            else:
+                ledger.skip("no label could be read from the gradient", "OBJ-1", "OBJ-2")
             if batch := self._arrange(head, best[head], readings[head]):
                 arranged[head] = batch
         predicts_next = any(batch.shift == 1 for batch in arranged.values())
@@ -58,7 +63,7 @@ class Backward:
             batches.judge_labels(ledger, batch, predicts_next, at)
             ends.judge(batch, at)
             if may_look and not (predicts_next and batch.shift != 1):
-                sight.judge_sight(ledger, batch, head.lookups, tracer, at)
+                sight.judge_sight(ledger, batch, head, tracer, at)
         return [
             loss.Weighing.of(reading, _slots(arranged.get(head)))
             for head in heads
@@ -71,6 +76,12 @@ class Backward:
         lookups = [entry for product in self.products for entry in product.lookups]
         ids = token_entry(lookups, self._heads()[0].output.shape[-1]).ids if lookups else None
         return 0 if ids is None else zlib.crc32(ids.cpu().numpy().tobytes())
+
+    def _is_trained(self, product: Product) -> bool:
+        """A teacher's logits are in the loss too. Those of a fused loss show no gradient."""
+        if product.output.requires_grad:
+            return any(id(tensor) in self._gradients for tensor in product.trail)
+        return any(entry.learns for entry in product.entries)
 
     def _heads(self) -> list[Product]:
         """The widest products: a router's or a pooler's only adds an auxiliary loss."""

@@ -117,19 +117,20 @@ def _arrangements(head: Product, labels: Tensor, entry: Entry) -> list[Batch]:
     if len(labels) == shape.numel():
         maps = [] if leading == shape[::-1] != shape else [rows.view(shape)]
         maps += [rows.view(leading).T] if len(shape) == 2 and leading == shape[::-1] else []
-    elif pooled := [view for view in views if len(view.ids) == len(labels)]:
-        spread = [rows[:, None].expand_as(view.ids) for view in pooled]
-        return [
-            Batch(view, states, own, labels[own], is_pooled=True)
-            for view, own in zip(pooled, spread, strict=True)
-        ]
-    elif shape in head.states:
-        positions = matching_rows(states, head.states[shape])
-        known = positions != NONE
-        found = torch.full((shape.numel(),), NONE).scatter(0, positions[known], rows[known])
-        maps = [found.view(shape)] if known.any() else []
     else:
-        maps = []
+        found = torch.full((shape.numel(),), NONE)
+        if shape in head.states:
+            positions = matching_rows(states, head.states[shape])
+            found[positions[positions != NONE]] = rows[positions != NONE]
+        is_read = found.view(shape) != NONE
+        pooled = [view for view in views if len(view.ids) == len(labels)]
+        if pooled := [view for view in pooled if view.arranged(is_read).sum(1).max() <= 1]:
+            spread = [rows[:, None].expand_as(view.ids) for view in pooled]
+            return [
+                Batch(view, states, own, labels[own], is_pooled=True)
+                for view, own in zip(pooled, spread, strict=True)
+            ]
+        maps = [found.view(shape)] if is_read.any() else []
     pairs = [(view, view.arranged(own)) for own in maps for view in views]
     return [
         Batch(view, states, own, torch.where(own == NONE, NONE, labels[own])) for view, own in pairs

@@ -169,8 +169,9 @@ class Weighing:
 
 def judge_weights(ledger: Ledger, passes: list[Weighing], at: str) -> None:
     """The passes of one update."""
-    if not all(one.is_even for one in passes):
-        ledger.skip("the tokens of one pass have weights of their own", "OBJ-2")
+    # Preferences and rewards give weights of both signs.
+    if not all(one.is_even and one.weight * passes[0].weight > 0 for one in passes):
+        ledger.skip("the tokens have weights of their own", "OBJ-2")
         return
     tokens, total = sum(p.tokens for p in passes), sum(p.tokens * p.weight for p in passes)
     shares = [one.weight * tokens / total for one in passes]

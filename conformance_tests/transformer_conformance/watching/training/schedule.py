@@ -46,6 +46,9 @@ class Schedule:
             self._clock.append((self._scheduler.last_epoch, passes))
 
     def judge(self, ledger: Ledger, processes: int, at: str) -> None:
+        if any(group.get("lr") is None for group in self.optimiser.param_groups):
+            ledger.skip("the optimiser chooses its own rate", "UPD-6")
+            return
         used = ", ".join(f"{rate:.3g}" for rate in self.rates[:5])
         ledger.state("update", "rate", used + (", ..." if len(self.rates) > 5 else ""))
         if len(self.rates) > 2 and not any(self.rates):

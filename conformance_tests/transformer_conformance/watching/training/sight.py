@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from transformer_conformance.watching.ledger import Ledger
-from transformer_conformance.watching.recording.passes import Entry
+from transformer_conformance.watching.recording.passes import Entry, Product
 from transformer_conformance.watching.recording.tracer import Tracer
 from transformer_conformance.watching.training.batches import NONE, Batch, Tokens, shifted
 from transformer_conformance.watching.training.second_pass import gradients_at
@@ -34,11 +34,9 @@ class Sight:
         return float(part.sum()) > _NOISE * self.context
 
 
-def judge_sight(
-    ledger: Ledger, batch: Batch, lookups: list[Entry], tracer: Tracer, at: str
-) -> None:
+def judge_sight(ledger: Ledger, batch: Batch, head: Product, tracer: Tracer, at: str) -> None:
     main = batch.tokens
-    others = [Tokens(e, main.is_time_first) for e in lookups if _are_tokens(e, main.entry)]
+    others = [Tokens(e, main.is_time_first) for e in head.lookups if _are_tokens(e, main.entry)]
     inputs = [main, *(tokens for tokens in others if len(tokens.ids) == len(main.ids))]
     if not (main.entry.edge and batch.states.requires_grad):
         ledger.skip("no gradient leads from the head to the tokens", *REQUIREMENTS)
@@ -70,7 +68,8 @@ def judge_sight(
         if batch.shift == 1:
             _judge_future(ledger, sight, main, at)
         for tokens in inputs:
-            _judge_padding(ledger, sight, tokens, tokens is main and batch.shift == 1, at)
+            is_causal = tokens is main and batch.shift == 1
+            _judge_padding(ledger, sight, tokens, is_causal, head.mixers, at)
         if starts is not None:
             _judge_documents(ledger, sight, main, starts, at)
 
@@ -141,17 +140,22 @@ def _judge_future(ledger: Ledger, sight: Sight, tokens: Tokens, at: str) -> None
     ledger.fails("BATCH-2", fault, message, at)
 
 
-def _judge_padding(ledger: Ledger, sight: Sight, tokens: Tokens, is_causal: bool, at: str) -> None:
+def _judge_padding(
+    ledger: Ledger, sight: Sight, tokens: Tokens, is_causal: bool, mixers: frozenset[str], at: str
+) -> None:
     if not tokens.padding or tokens.entry not in sight.reach:
         return
     reach, padding = sight.reach[tokens.entry][sight.samples], tokens.padding
     certain, real = padding.certain[sight.samples], ~padding.runs[sight.samples]
     if is_causal:
         real &= torch.arange(reach.shape[1]) <= sight.positions[:, None]
-    if sight.sees(reach[certain]):
+    if not mixers:
+        ledger.skip("with no attention or recurrence, the model has no mask", "BATCH-4")
+    elif sight.sees(reach[certain]):
         is_inverted = (reach[real] == 0).float().mean() > 0.75 and (reach[certain] > 0).all()
         message = f"a real position depends on the padding (id {padding.token}) of its sample"
-        ledger.fails("BATCH-4", "mask-inverted" if is_inverted else "padding-seen", message, at)
+        find = ledger.differs if "recurrence" in mixers else ledger.fails
+        find("BATCH-4", "mask-inverted" if is_inverted else "padding-seen", message, at)
     elif certain.any():
         ledger.holds("BATCH-4")
 
