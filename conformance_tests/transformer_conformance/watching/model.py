@@ -135,10 +135,11 @@ def _module_and_example(model: Recorded) -> tuple[nn.Module, object]:
     if is_from_transformers(call.module) and ids is not None and ids.ndim == 2:
         # The library declares how its models are called, so caches and labels can be left out.
         library_model: Any = call.module
-        ids = ids.repeat(1, -(-_LONG_ENOUGH // ids.shape[1]))
+        if ids.shape[1] < 4:  # Only start tokens, which would pass for a mask.
+            ids = torch.tensor([[4, 6, 5, 7], [7, 5, 4, 6]]).to(ids) % len(model.entry.table)
         example = {"input_ids": ids}
         if library_model.config.is_encoder_decoder:
-            example["decoder_input_ids"] = ids.clone()
+            example["decoder_input_ids"] = ids[:, 1:]
         with suppress(TypeError):
             inspect.signature(type(library_model).forward).bind(library_model, **example)
             if library_model.main_input_name == "input_ids":

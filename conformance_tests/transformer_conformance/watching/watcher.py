@@ -153,12 +153,12 @@ class Watcher(Listener):
         self._stop_if_done()
         may_look = bool(heads) and self._updates.round.passes < _LOOKS_PER_UPDATE
         may_look &= not any(entry.is_sharded for head in heads for entry in head.entries)
-        backward = Backward(self.ledger, heads, source_line())
+        backward = Backward(self.ledger, heads, self.tracer, source_line())
         with backward.listening():
             result = function(*args, **(kwargs | {"retain_graph": True} if may_look else kwargs))
         with self._aside():
             self.ledger.seen["training passes"] += 1
-            weighings = backward.judge(may_look, self.tracer, self._ends)
+            weighings = backward.judge(may_look, self._ends)
             self._updates.after_backward(weighings, checksum := backward.checksum())
             self.ledger.batches += [checksum] if checksum else []
             for head in backward.products:
@@ -179,7 +179,7 @@ class Watcher(Listener):
         entry = token_entry(entries, head.output.shape[-1])
         self._feeding |= head.weight_bits
         self.models.note(head, is_trained=True)
-        if entry.learns and (head.output.requires_grad or len(head.trail) == 1):
+        if entry.learns:
             self._modes.trained(entry, head, at)
         if head.tape and not self._updates.count:
             judge_tying(self.ledger, entry.table, self.tracer.weights.among(head.own_bits))

@@ -33,6 +33,7 @@ from transformer_conformance.watching.recording.tape import Function, Tape
 from transformer_conformance.watching.recording.traces import (
     Trace,
     Weights,
+    are_real,
     input_and_weight,
     joined,
     tensors_among,
@@ -84,6 +85,8 @@ class Tracer(TorchFunctionMode):
         if self.is_paused:
             return function(*args, **kwargs)
         tensors = list(tensors_among([*args, *kwargs.values()]))
+        if not are_real(types, tensors):
+            return function(*args, **kwargs)
         traces = [self._trace(tensor) for tensor in tensors]
         if function in _BACKWARDS:
             return self._backward(function, args, kwargs, traces)
@@ -293,7 +296,10 @@ class Tracer(TorchFunctionMode):
         for output in outputs:
             if not isinstance(output, nn.Parameter):
                 self._traces[output] = trace
-            if trace.entries and output.is_floating_point() and output.shape[:-1] in self._states:
+            old = self._states.get(output.shape[:-1])
+            if old is None or not (trace.entries and output.is_floating_point()):
+                continue
+            if output.requires_grad or not old.requires_grad:  # Not so within a fused loss.
                 self._states[output.shape[:-1]] = output
 
     def _hold(self, product: Product) -> None:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.nn import functional
 
 from transformer_conformance.watching.recording.calls import Site
@@ -31,6 +33,7 @@ _RECURRENCES = {
     *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
     *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
 }
+_BUILT_IN = BuiltinFunctionType | MethodDescriptorType
 
 
 @dataclass(frozen=True)
@@ -73,14 +76,25 @@ def tensors_among(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from tensors_among(value)
 
 
+def are_real(types: Iterable[type], tensors: list[Tensor]) -> bool:
+    """Not while a model is traced, exported or vectorised: then its tensors cannot be read."""
+    if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():  # type: ignore[attr-defined, no-untyped-call]
+        return False
+    if not all(issubclass(kind, Tensor) for kind in types):
+        return False
+    return not any(x.is_meta or x.is_nested or isinstance(x, FakeTensor) for x in tensors)
+
+
 def joined(function: Function, operands: list[Trace | None]) -> Trace:
     """The trace of the function's result."""
     traces = [trace for trace in operands if trace]
     activations = sum(trace.is_activation for trace in traces)
     mixers = {mixer for trace in traces for mixer in trace.mixers}
+    # An operation of another library that takes queries, keys and values, and no weight.
+    is_kernel = activations == len(traces) > 2 and not isinstance(function, _BUILT_IN)
     if function in _RECURRENCES:
         mixers.add("recurrence")
-    elif function in _ATTENTIONS or (function in _PRODUCTS and activations > 1):
+    elif function in _ATTENTIONS or (function in _PRODUCTS and activations > 1) or is_kernel:
         mixers.add("attention")
     bits = 0
     for trace in traces:

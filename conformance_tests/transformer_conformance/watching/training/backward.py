@@ -14,30 +14,39 @@ from transformer_conformance.watching.recording.tracer import Tracer
 from transformer_conformance.watching.training import batches, loss, sight
 from transformer_conformance.watching.training.batches import NONE, Batch
 from transformer_conformance.watching.training.end_token import EndTokens
+from transformer_conformance.watching.training.fused_loss import over_all_states, read_fused
 
 
 class Backward:
-    def __init__(self, ledger: Ledger, products: list[Product], at: str) -> None:
-        self.ledger, self.products, self.at = ledger, products, at
+    def __init__(self, ledger: Ledger, products: list[Product], tracer: Tracer, at: str) -> None:
+        self.ledger, self.tracer, self.at = ledger, tracer, at
+        self.products = [product for product in products if product.output.requires_grad]
+        # A teacher's logits have no gradient either, but nothing before them learns.
+        hidden = [
+            p for p in products if p not in self.products and any(e.learns for e in p.entries)
+        ]
+        whole = filter(None, map(over_all_states, hidden))
+        self._fused = list({(id(p.operand), p.output.shape): p for p in whole}.values())
         self._gradients: dict[int, Tensor] = {}
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Keeps the gradient that reaches each tensor after a head."""
+        """Keeps the gradient that reaches each tensor after a head, or a fused head's input."""
+        tensors = [tensor for product in self.products for tensor in product.trail]
         hooks = [
             tensor.register_hook(partial(self._keep, id(tensor)))  # type: ignore[no-untyped-call]
-            for product in self.products
-            for tensor in product.trail
-            if tensor.requires_grad
+            for tensor in (*tensors, *(head.operand for head in self._fused))
         ]
         try:
             yield
         finally:
             for hook in hooks:
                 hook.remove()
-            self.products = [product for product in self.products if self._is_trained(product)]
+        reached = self._gradients.keys()
+        self.products = [p for p in self.products if reached & set(map(id, p.trail))]
+        self.products += [head for head in self._fused if id(head.operand) in reached]
 
-    def judge(self, may_look: bool, tracer: Tracer, ends: EndTokens) -> list[loss.Weighing]:
+    def judge(self, may_look: bool, ends: EndTokens) -> list[loss.Weighing]:
         """`may_look` says that the graph was kept. Gives the weights of the main head's passes."""
         ledger, at = self.ledger, self.at
         readings = {head: self._read(head) for head in self._heads()}
@@ -51,8 +60,8 @@ class Backward:
                 ledger.fails("OBJ-1", "not-finite", "the logits hold NaN", at)
             elif readings[head]:
                 loss.judge_loss(ledger, readings[head], head.tape is not None, at)
-            elif not head.output.requires_grad:
-                reason = "no gradient reaches the logits, as under a fused loss"
+            elif head in self._fused:
+                reason = "the loss is fused, and no label could be read from it"
                 ledger.skip(reason, "OBJ-1", "OBJ-2", "BATCH-1", "BATCH-2", "BATCH-5", "BATCH-6")
             else:
                 ledger.skip("no label could be read from the gradient", "OBJ-1", "OBJ-2")
@@ -63,7 +72,7 @@ class Backward:
             batches.judge_labels(ledger, batch, predicts_next, at)
             ends.judge(batch, at)
             if may_look and not (predicts_next and batch.shift != 1):
-                sight.judge_sight(ledger, batch, head, tracer, at)
+                sight.judge_sight(ledger, batch, head, self.tracer, at)
         return [
             loss.Weighing.of(reading, _slots(arranged.get(head)))
             for head in heads
@@ -77,12 +86,6 @@ class Backward:
         ids = token_entry(lookups, self._heads()[0].output.shape[-1]).ids if lookups else None
         return 0 if ids is None else zlib.crc32(ids.cpu().numpy().tobytes())
 
-    def _is_trained(self, product: Product) -> bool:
-        """A teacher's logits are in the loss too. Those of a fused loss show no gradient."""
-        if product.output.requires_grad:
-            return any(id(tensor) in self._gradients for tensor in product.trail)
-        return any(entry.learns for entry in product.entries)
-
     def _heads(self) -> list[Product]:
         """The widest products: a router's or a pooler's only adds an auxiliary loss."""
         widest = max((product.output.shape[-1] for product in self.products), default=0)
@@ -93,6 +96,10 @@ class Backward:
             self._gradients[key] = gradient.detach()
 
     def _read(self, head: Product) -> list[loss.Reading]:
+        if head in self._fused:
+            weights = self.tracer.weights.among(head.own_bits)
+            fused = read_fused(head, self._gradients[id(head.operand)], weights)
+            return [fused] if fused else []
         reached = [tensor for tensor in head.trail if id(tensor) in self._gradients]
         readings = (
             loss.read(tensor, self._gradients.pop(id(tensor)), tensor.element_size() >= 4)

@@ -60,6 +60,7 @@ class Batch:
     """How many places ahead in the input each label stands, if the labels are the input."""
     is_pooled: bool = False
     """Whether a whole sample has one row, as in classification."""
+    is_axis_certain: bool = True
 
     @property
     def is_real(self) -> Tensor:
@@ -99,17 +100,25 @@ def arrange(head: Product, labels: Tensor) -> Batch | None:
         return min(related, key=lambda batch: batch.shift != 1)
     options = [batch for batch in options if batch.tokens.entry is main]
     if len({batch.tokens.is_time_first for batch in options}) > 1:
-        options = [batch for batch in options if batch.tokens.padding]
+        options = [
+            replace(batch, is_axis_certain=not _has_runs_across(batch.tokens.padding))
+            for batch in options
+            if batch.tokens.padding
+        ]
+        options = [b for b in options if b.is_axis_certain or not b.tokens.is_time_first]
     return options[0] if options else None
+
+
+def _has_runs_across(padding: Padding) -> bool:
+    """In a batch that is sorted by length, padding fills the ends of the columns too."""
+    steps = padding.runs.int().diff(dim=0)
+    return bool((steps >= 0).all() or (steps <= 0).all())
 
 
 def _arrangements(head: Product, labels: Tensor, entry: Entry) -> list[Batch]:
     """Each way in which the head's rows may belong to the entry's positions."""
     assert entry.ids is not None
     shape, states = entry.ids.shape, head.operand
-    if not head.output.requires_grad:  # A fused loss: its head's input is the last thing seen.
-        states = head.states.get(shape, states)
-        labels = torch.full((states.shape[:-1].numel(),), NONE)
     leading, rows = states.shape[:-1], torch.arange(len(labels))
     if leading.numel() != len(labels):
         return []

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformer_conformance.watching.ledger import Ledger
 from transformer_conformance.watching.recording.passes import matching_rows
 
-_ELEMENTS_AT_ONCE = 1 << 22
+ELEMENTS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def read(values: Tensor, gradient: Tensor, is_precise: bool) -> Reading | None:
         return None
     parts = [
         _fit(z[chunk].float(), g[chunk].float(), is_precise)
-        for chunk in torch.split(rows, max(1, _ELEMENTS_AT_ONCE // width))
+        for chunk in torch.split(rows, max(1, ELEMENTS_AT_ONCE // width))
     ]
     labels, weights, smoothing, misfit = (
         torch.cat(part).cpu() for part in zip(*parts, strict=True)

@@ -60,6 +60,9 @@ def judge_sight(ledger: Ledger, batch: Batch, head: Product, tracer: Tracer, at:
         for requirement in REQUIREMENTS:
             ledger.skips.pop(requirement, None)  # An earlier pass may have shown nothing.
         if len(main.ids) > 1 and not tracer.batch_norms:
+            if _mixes_samples(sight) and not batch.is_axis_certain:
+                ledger.skip("the axis of the positions is not certain", *REQUIREMENTS)
+                return
             if _mixes_samples(sight):
                 message = "a sample's result depends on the other samples of its batch"
                 ledger.fails("BATCH-3", "attends-across-batch", message, at)
