@@ -1,42 +1,28 @@
 """The script's models, and one real call of each to verify its layers on."""
 
-import inspect
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
 from torch import nn
 
-from transformer_conformance.observing.axes import Axes
-from transformer_conformance.observing.calls import Call
 from transformer_conformance.observing.declarations import is_from_transformers
 from transformer_conformance.observing.judging import observe
+from transformer_conformance.records.exceptions import Unverifiable
 from transformer_conformance.records.settings import Settings
 from transformer_conformance.records.target_component import TargetModel
 from transformer_conformance.reporting.results import ComponentReport, Unjudged
+from transformer_conformance.watching.examples import Recorded, examples
 from transformer_conformance.watching.ledger import Ledger
-from transformer_conformance.watching.recording.chain import Chain, Link, links_of
+from transformer_conformance.watching.recording.chain import links_of
 from transformer_conformance.watching.recording.passes import Entry, Product, token_entry
 from transformer_conformance.watching.recording.tracer import Tracer
 from transformer_spec import InputError
 from transformer_spec.adapter import WholeModel
 
 _MOST_MODELS, _LONG_ENOUGH = 3, 40
-
-
-@dataclass(eq=False)
-class Recorded:
-    """The best pass that has been seen of one model."""
-
-    merit: tuple[bool, int, int]
-    """Whether it was trained, how many parameters it used, and the size of its input."""
-    weight_bits: int
-    mixers: frozenset[str]
-    entry: Entry
-    links: list[Link]
-    begins_cached_loop: bool = False
 
 
 class Models:
@@ -55,14 +41,25 @@ class Models:
             if is_trained and calls and calls[0].module not in self.trained:
                 self.trained.append(calls[0].module)
         entry = token_entry(entries, head.output.shape[-1])
+        # Of the passes that use most of the model: a trained one, or else one with a long input.
         shape = () if is_trained or entry.ids is None else entry.ids.shape
         size = sum(min(length, _LONG_ENOUGH) for length in shape)
         merit = is_trained, head.weight_bits.bit_count(), size
         rivals = [old for old in self._recorded if old.weight_bits & head.weight_bits]
         if all(old.merit < merit for old in rivals):
-            links = links_of(entries, head, self.tracer.site_of, is_trained)
-            self._recorded = [old for old in self._recorded if old not in rivals]
-            self._recorded.append(Recorded(merit, head.weight_bits, head.mixers, entry, links))
+            # An encoder's tokens were looked up on another line than the decoder's.
+            others = [e for e in entries if e.ids is not None and not e.holds_positions]
+            others = [e for e in others if e.number < entry.number and e.site != entry.site]
+            new = Recorded(
+                is_trained=is_trained,
+                merit=merit,
+                weight_bits=head.weight_bits,
+                mixers=head.mixers,
+                entry=entry,
+                source=others[0] if others else None,
+                links=links_of(entries, head, self.tracer.site_of, is_trained),
+            )
+            self._recorded = [*(old for old in self._recorded if old not in rivals), new]
 
     def note_cached_loop(self, first: Entry) -> None:
         for model in self._recorded:
@@ -70,23 +67,26 @@ class Models:
 
     def verify(self, ledger: Ledger, settings: Settings) -> None:
         """Those that were trained, if any was: a teacher or a metric is someone else's model."""
-        chosen = [model for model in self._recorded if model.merit[0]] or self._recorded
+        chosen = [model for model in self._recorded if model.is_trained] or self._recorded
         is_accepted = settings.expected("transformer").get("other_parts") == "present"
         for number, model in enumerate(sorted(chosen, key=lambda m: m.merit, reverse=True)):
             name = type(model.links[0].call.module).__name__ if model.links else "the model"
+            item = Unjudged(name=name, kind="module", reason="")
             if model.mixers != {"attention"}:
                 why = "it is recurrent" if model.mixers else "no attention ran"
-                obstacle, blocks = f"{why}, so its layers are not a Transformer's", False
-            elif obstacle := _obstacle(model, number):
-                obstacle += "; to accept that: --expect other_parts=present"
-                blocks = not is_accepted
-            else:
+                reason = f"{why}, so its layers are not a Transformer's"
+                ledger.unjudged.append(replace(item, reason=reason))
+                continue
+            try:
+                _require_within_reach(model, number)
                 report, unjudged = _observe(model, name, settings)
+            except Unverifiable as obstacle:
+                reason = f"its layers are not verified: {obstacle}"
+                reason += "" if is_accepted else ". To accept that: --expect other_parts=present"
+                ledger.unjudged.append(replace(item, reason=reason, blocks=not is_accepted))
+            else:
                 ledger.model.append(report)
                 ledger.unjudged += filter(None, map(self._for_a_script, unjudged))
-                continue
-            item = Unjudged(name=name, kind="module", reason=obstacle, blocks=blocks)
-            ledger.unjudged.append(item)
 
     def _for_a_script(self, item: Unjudged) -> Unjudged | None:
         """A script is not asked for another example. What it leaves unused is only listed."""
@@ -97,57 +97,43 @@ class Models:
         return item
 
 
-def _obstacle(model: Recorded, number: int) -> str:
+def _require_within_reach(model: Recorded, number: int) -> None:
     if number >= _MOST_MODELS:
-        return f"only {_MOST_MODELS} models of a script are verified"
+        raise Unverifiable(f"the script has more than {_MOST_MODELS} models")
     if not model.links:
-        return "its layers are not verified, since no call of a module holds them"
+        raise Unverifiable("no call of a module holds them")
     if model.entry.is_sharded:
-        return "its layers are not verified, since no process holds all of their parameters"
-    return ""
+        raise Unverifiable("no process holds all of their parameters")
 
 
 def _observe(
     model: Recorded, name: str, settings: Settings
 ) -> tuple[ComponentReport, list[Unjudged]]:
-    entry = model.entry
+    """On the first example that gives any check something to judge."""
+    snapshot, reason = model.entry.snapshot, "it was seen only in steps of decoding"
+    with snapshot.restored() if snapshot and not model.is_trained else nullcontext():
+        for module, example in examples(model):
+            whole = WholeModel(module, example, is_published=is_from_transformers(module))
+            try:
+                with _in_full_precision(module, model.entry):
+                    entry = TargetModel(model=whole, target=name, name=name)
+                    report, unjudged = observe(entry, settings)
+            except InputError as error:
+                reason = str(error)
+                continue
+            if report.measured:
+                return report, unjudged
+            reason = report.reason
+    raise Unverifiable(reason)
+
+
+@contextmanager
+def _in_full_precision(module: nn.Module, entry: Entry) -> Iterator[None]:
+    """Constants read best in float32, but parameters of two dtypes only run under autocast."""
+    is_mixed = len({parameter.dtype for parameter in module.parameters()}) > 1
+    is_needed = is_mixed and entry.autocast is not None
     with ExitStack() as stack:
-        if entry.snapshot and not model.merit[0]:
-            stack.enter_context(entry.snapshot.restored())  # A cache is as empty as it was.
-        module, example = _module_and_example(model)
-        # Constants read best in float32, but parameters of two dtypes only run under autocast.
-        is_mixed = len({parameter.dtype for parameter in module.parameters()}) > 1
-        needed = is_mixed and entry.autocast is not None
-        stack.enter_context(torch.autocast(entry.table.device.type, entry.autocast, needed))
-        if entry.autocast and not needed:  # The model's own forward may switch it on again.
+        stack.enter_context(torch.autocast(entry.table.device.type, entry.autocast, is_needed))
+        if entry.autocast and not is_needed:  # The model's own forward may switch it on again.
             stack.enter_context(patch.object(torch, "set_autocast_enabled"))
-        whole = WholeModel(module, example, is_published=is_from_transformers(module))
-        try:
-            return observe(TargetModel(model=whole, target=name, name=name), settings)
-        except InputError as error:
-            report = ComponentReport(component="transformer", target=name, name=name)
-            return replace(report, doubt=f"in the recorded call, {error}"), []
-
-
-def _module_and_example(model: Recorded) -> tuple[nn.Module, object]:
-    links = model.links
-    call, ids = links[-1].call, model.entry.ids
-    if is_from_transformers(call.module) and ids is not None and ids.ndim == 2:
-        # The library declares how its models are called, so caches and labels can be left out.
-        library_model: Any = call.module
-        if ids.shape[1] < 4:  # Only start tokens, which would pass for a mask.
-            ids = torch.tensor([[4, 6, 5, 7], [7, 5, 4, 6]]).to(ids) % len(model.entry.table)
-        example = {"input_ids": ids}
-        if library_model.config.is_encoder_decoder:
-            example["decoder_input_ids"] = ids[:, 1:]
-        with suppress(TypeError):
-            inspect.signature(type(library_model).forward).bind(library_model, **example)
-            if library_model.main_input_name == "input_ids":
-                return call.module, example
-    if len(links) == 1 and call.is_forward:
-        given = Call.given(call.module, call.args, call.kwargs)
-        if model.begins_cached_loop and ids is not None and ids.shape[1:] == (1,):
-            given = Axes.of(given, 0).taken(given, 0, 1)  # Start tokens look like one sequence.
-        return call.module, given
-    chain = Chain(links)
-    return chain, chain.example
+        yield
