@@ -25,6 +25,66 @@ LAYER = "layer(x, visible, cache)"
 THEN, THEN_IN_PASS = "\n" + 8 * " ", "\n" + 12 * " "
 
 TRAINING_ONLY = {"sample()\nsearch()": ""}
+DECODING_ONLY = {"\ntrain()": ""}
+UNCACHED = {
+    "\nsearch()": """
+ids = torch.tensor([[START, 9, 5]])
+for _ in range(3):
+    ids = torch.cat([ids, model(ids)[:, -1:].argmax(-1)], 1)"""
+}
+UNMASKED_ALONE = {VISIBLE: "(causal | (len(ids) == 1)) & real[:, None, None, :]"}
+RAGGED = {"[12, *torch": "[int(torch.randint(10, 13, ())), *torch"}
+CHECKPOINTS = {
+    LAYER: "torch.utils.checkpoint.checkpoint(layer, x, visible, cache, use_reentrant=True)"
+}
+ADAPTERS = {
+    OPTIMISER: f"""
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.down = base, nn.Linear(WIDTH, 2, bias=False)
+        self.up = nn.Parameter(torch.zeros(2, 3 * WIDTH))
+
+    def forward(self, x):
+        return self.base(x) + self.down(x) @ self.up
+
+for layer in model.requires_grad_(False).layers:
+    layer.qkv = Adapted(layer.qkv)
+{OPTIMISER}"""
+}
+FUSED = {
+    "def batch(": """
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(context, states, table, labels):
+        log_p, counts = (states @ table.T).log_softmax(-1), (labels >= 0)[:, None]
+        wanted = (0.9 * F.one_hot(labels.relu(), VOCABULARY) + 0.1 / VOCABULARY) * counts
+        slopes = log_p.exp() * counts - wanted
+        context.save_for_backward(slopes @ table, slopes.T @ states)
+        return -(wanted * log_p).sum()
+
+    @staticmethod
+    def backward(context, scale):
+        return *(scale * gradient for gradient in context.saved_tensors), None
+
+def batch(""",
+    "self.head(self.norm(x))": "self.norm(x)",
+    LOSS: "Fused.apply(logits, model.head.weight, labels)",
+    **TRAINING_ONLY,
+}
+DRAW = "torch.multinomial(kept, 1)"
+RACE = {DRAW: "(kept / torch.empty_like(kept).exponential_()).argmax(-1, keepdim=True)"}
+GUMBEL = {DRAW: "(kept.log() - (-torch.rand_like(kept).log()).log()).argmax(-1, keepdim=True)"}
+HALF = {"\nsample()\nsearch()": "\nmodel.bfloat16()\nsample()"}
+SHORT_NUCLEUS = {NUCLEUS: "((ranked.cumsum(-1) < 0.9) | (ranked == ranked[:, :1]))"}
+HEAD_APART = {
+    "self.head(self.norm(x))": "self.norm(x)",
+    "draw(model(ids, real, positions, caches)[:, -1])": (
+        "draw(model.head(model(ids, real, positions, caches)[:, -1]))"
+    ),
+    "\nsearch()": "",
+    **DECODING_ONLY,
+}
 LEFT_PADDED = {"[batch(), batch()]": '[batch("left"), batch("left")]', **TRAINING_ONLY}
 END_PADS = {"rows, True, PAD": "rows, True, END"}
 PACKED = {
@@ -111,6 +171,19 @@ MISTAKES = [
     ("BATCH-4", "mask-inverted", {**MASKED_LANGUAGE, VISIBLE: "~real[:, None, None, :]"}),
     ("BATCH-5", "padding-trained", {LABELS: "ids", "/ count": "/ 104"}),
     ("BATCH-6", "end-token-untrained", {**END_PADS, LABELS: "ids.masked_fill(ids == END, -100)"}),
+    (
+        "BATCH-6",
+        "end-token-untrained",
+        {
+            **END_PADS,
+            **RAGGED,
+            LABELS: "ids.masked_fill(ids == END, -100)",
+            "logits = model(ids, real)": "logits = model(ids)",
+        },
+    ),
+    ("BATCH-1", "input-not-shifted", {**FUSED, SHIFT: "logits.flatten(0, 1), labels.flatten()"}),
+    ("BATCH-2", "causality-missing", {**CHECKPOINTS, VISIBLE: "real[:, None, None, :]"}),
+    ("BATCH-2", "causality-missing", {**ADAPTERS, VISIBLE: "real[:, None, None, :]"}),
     ("BATCH-7", "packing-leaks", PACKED),
     ("OBJ-1", "softmax-before-loss", {"entropy(logits,": "entropy(logits.softmax(-1),"}),
     (
@@ -125,6 +198,12 @@ MISTAKES = [
     ("OBJ-2", "mean-of-means", {"/ count": "/ real[:, 1:].sum() / 2"}),
     ("OBJ-2", "passes-unequal", {"/ count": "/ count / (1 + (ids is passes[0][0]))"}),
     ("OBJ-2", "padding-counted", {"/ count": "/ ids[:, 1:].numel() / 2"}),
+    ("OBJ-2", "mean-of-means", {**FUSED, "/ count": "/ real[:, 1:].sum() / 2"}),
+    (
+        "UPD-1",
+        "gradient-cut",
+        {**CHECKPOINTS, **ADAPTERS, "\ntrain()": "\nmodel.norm.requires_grad_()\ntrain()"},
+    ),
     ("UPD-1", "gradient-cut", {"self.places(positions)": "self.places(positions).detach()"}),
     (
         "UPD-2",
@@ -151,6 +230,7 @@ MISTAKES = [
         "stepped-twice",
         {"AdamW(model.parameters()": "AdamW([model.head.weight, *model.parameters()]"},
     ),
+    ("UPD-5", "optimiser-made-anew", {STEP: "torch.optim.AdamW(model.parameters()).step()"}),
     ("UPD-5", "step-uphill", by_hand("+")),
     ("UPD-5", "adam-uncorrected", own_adam("m", "v")),
     ("UPD-5", "step-of-another-form", own_adam("m / (1 - 0.9**t)", "v / (1 - 0.9**t)")),
@@ -179,9 +259,23 @@ MISTAKES = [
         "dropout-switched-off",
         {"        mixed =": f"        self.drop.p *= self.training{THEN}mixed ="},
     ),
+    (
+        "MODE-1",
+        "dropout-switched-off",
+        {
+            "        mixed =": f"        self.drop.p *= self.training{THEN}mixed =",
+            "\ntrain()": "\nvalidate()\ntrain()",
+        },
+    ),
     ("MODE-2", "evaluation-mode-not-set", {"    model.eval()": ""}),
     ("MODE-2", "evaluation-mode-not-set", {"model.eval()  # For decoding.": ""}),
     ("STEP-1", "decoding-differs", {"positions[:, -1:] + 1": "positions[:, -1:]"}),
+    ("STEP-1", "decoding-differs", {**HEAD_APART, "positions[:, -1:] + 1": "positions[:, -1:]"}),
+    (
+        "STEP-1",
+        "decoding-differs",
+        {**HALF, 'torch.cat([cache["v"], v], 2)': 'torch.cat([cache["v"], v], 2) * 0.8'},
+    ),
     ("STEP-1", "decoding-differs", {"tril(keys - queries)": "tril()"}),
     ("STEP-1", "prefill-unmasked", {VISIBLE: "(causal | bool(caches)) & real[:, None, None, :]"}),
     ("STEP-2", "padding-changes-prompt", {VISIBLE: "causal"}),
@@ -198,11 +292,8 @@ MISTAKES = [
         {"self.head(self.norm(x))": "self.head(self.norm(x)[:, :1] if caches else self.norm(x))"},
     ),
     ("STEP-4", "cache-not-reordered", {"x[parents]": "x"}),
-    (
-        "STEP-5",
-        "top-p-drops-crossing",
-        {NUCLEUS: "((ranked.cumsum(-1) < 0.9) | (ranked == ranked[:, :1]))"},
-    ),
+    *(("STEP-5", "top-p-drops-crossing", {**SHORT_NUCLEUS, **way}) for way in ({}, RACE, GUMBEL)),
+    ("STEP-6", "decoding-unmasked", {**UNCACHED, **UNMASKED_ALONE}),
     (
         "STEP-5",
         "draw-misplaced",
@@ -222,10 +313,9 @@ MISTAKES = [
 ]
 
 LEGITIMATE = {
-    "as it is": {},
     "left padding": LEFT_PADDED,
     "the end token pads": END_PADS,
-    "unmasked right padding": {VISIBLE: "causal", "sample()\n": ""},
+    "unmasked right padding": {VISIBLE: "causal"},
     "a masked prompt": {LABELS: "ids.masked_fill(~real | (torch.arange(14) < 3), -100)"},
     "a prefix that sees ahead": {
         LABELS: "ids.masked_fill(~real | (torch.arange(14) < 3), -100)",
@@ -256,16 +346,32 @@ LEGITIMATE = {
     "no dropout": {"(0.1)": "(0)", "model.eval()": "pass"},
     "bfloat16": {
         "\ntrain()": '\ntorch.autocast("cpu", cache_enabled=False)(train)()',
-        "\nsample()": '\ntorch.autocast("cpu")(sample)()',
     },
     "a loss scale": {**SCALED, CLIP: f"scaler.unscale_(optimiser){THEN}{CLIP}"},
     "a fused optimiser": {**SCALED, CLIP: "", "0.01)": "0.01, fused=True)"},
     "checkpoints": {
         LAYER: "torch.utils.checkpoint.checkpoint(layer, x, visible, cache, use_reentrant=False)"
     },
-    "reentrant checkpoints": {
-        LAYER: "torch.utils.checkpoint.checkpoint(layer, x, visible, cache, use_reentrant=True)"
+    "reentrant checkpoints": CHECKPOINTS,
+    "adapters": ADAPTERS,
+    "a fused loss": FUSED,
+    "a loss in chunks": {
+        "self.head(self.norm(x))": "self.norm(x)",
+        LOSS: 'sum(F.cross_entropy(model.head(x), y, reduction="sum")'
+        " for x, y in zip(logits.chunk(4), labels.chunk(4)))",
     },
+    "a teacher": {
+        OPTIMISER: f"teacher = Model().eval()\n{OPTIMISER}",
+        LOSS: f"{LOSS} + F.mse_loss(logits, teacher(ids)[:, 1:].flatten(0, 1).detach())",
+    },
+    "preferences": {"/ count": "/ count * (1 if ids is passes[0][0] else -1)"},
+    "ragged batches with no end token": {**RAGGED, ", END])": "])"},
+    "sorted batches": {
+        **MASKED_LANGUAGE,
+        "[12, *torch.randint(3, 10, (3,)).tolist()]": "[12] * 4 + [11] * 8",
+    },
+    "a run that ends in its warm-up": {"(1 + math.cos(math.pi * (step - 100) / 400)) / 2": "0"},
+    "a tracer of its own": {OPTIMISER: f"torch.fx.symbolic_trace(nn.Embedding(4, 4))\n{OPTIMISER}"},
     "compiled": {"Model()": "torch.compile(Model())"},
     "updates by hand": by_hand("-"),
     "an Adam by hand": own_adam("m / (1 - 0.9**t)", "v / (1 - 0.99**t)"),
@@ -276,6 +382,16 @@ LEGITIMATE = {
         "other = torch.optim.SGD(rest, 0.1)",
         CLEAR: f"other.step(){THEN}model.zero_grad(set_to_none=False)",
     },
+}
+
+LEGITIMATE_DECODING = {
+    "as it is": {},
+    "no cache": UNCACHED,
+    "bfloat16": HALF,
+    "autocast": {"\nsample()": '\ntorch.autocast("cpu")(sample)()'},
+    "a head that is called apart": HEAD_APART,
+    "a race": RACE,
+    "the Gumbel trick": GUMBEL,
     "top-k": {NUCLEUS: "(torch.arange(VOCABULARY) < 5)"},
     "min-p": {NUCLEUS: "(ranked > 0.1 * ranked[:, :1])"},
 }

@@ -11,6 +11,7 @@ from transformer_conformance.watching.recording.calls import Snapshot
 from transformer_conformance.watching.recording.passes import Entry, Product, is_copy
 from transformer_conformance.watching.recording.tape import own_randomness
 from transformer_conformance.watching.recording.tracer import Listener, Tracer
+from transformer_conformance.watching.recording.traces import tensors_among
 
 
 class CannotRerun(Exception):
@@ -78,7 +79,9 @@ def rerun(
                 for index, value in enumerate(call.values)
             ]
             with tracer:
-                _ = call.repeat(values) if adapt else call.function(tokens)
+                result = call.repeat(values) if adapt else call.function(tokens)
+                if first.head_call:
+                    first.head_call.repeat([next(tensors_among([result]))])
         except Exception as error:
             raise CannotRerun(f"the call raises {type(error).__name__} on other tokens") from error
         finally:

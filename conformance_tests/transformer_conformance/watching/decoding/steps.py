@@ -22,7 +22,9 @@ class Step:
     operand: Tensor
     states: Tensor | None
     call: Call | None
-    """The innermost call that holds both the lookup and the head."""
+    """The innermost call that holds the lookup and the layers."""
+    head_call: Call | None
+    """Only if the script calls the head apart from them."""
     is_random: bool
     has_gradient: bool
 
@@ -30,7 +32,7 @@ class Step:
     def of(cls, entry: Entry, head: Product) -> "Step | None":
         if entry.ids is None or entry.ids.ndim > 2 or not head.tape:
             return None
-        around = shared_calls(entry.calls, head.calls)
+        call, head_call = _calls(entry, head)
         states = head.states.get(entry.ids.shape)
         return cls(
             entry=entry,
@@ -38,7 +40,8 @@ class Step:
             tape=head.tape,
             operand=head.operand.detach(),
             states=None if states is None else states.detach(),
-            call=around[-1] if around else None,
+            call=call,
+            head_call=head_call,
             is_random=is_random(entry, head),
             has_gradient=head.output.requires_grad,
         )
@@ -64,6 +67,19 @@ class Step:
         """If the batch comes first."""
         companions = [_two_axes(companion) for companion in self.entry.companions]
         return find_padding(self.given, companions, len(self.entry.table))
+
+
+def _calls(entry: Entry, head: Product) -> tuple[Call | None, Call | None]:
+    around = shared_calls(entry.calls, head.calls)
+    depth = len(around)
+    is_in_one = any(call.is_forward for call in around)
+    if not is_in_one and min(len(entry.calls), len(head.calls)) > depth:
+        first, last = entry.calls[depth], head.calls[depth]
+        others = [calls[depth] for calls in head.calls_between if len(calls) > depth]
+        others = [call for call in others if not call.is_same(last)]
+        if all(map(first.is_same, others)) and len(last.values) == 1:
+            return first, last
+    return around[-1] if around else None, None
 
 
 def _two_axes(ids: Tensor) -> Tensor:
