@@ -1,6 +1,6 @@
 """Whether each trainable parameter learns, and whether tied ones stay tied."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from transformer_conformance.watching.training.schedule import instances
 from transformer_conformance.watching.training.updates import Updates
 
 
-def _listed(parameters: list[Tensor], names: dict[int, str]) -> str:
+def _listed(parameters: Sequence[Tensor], names: dict[int, str]) -> str:
     known = [names.get(id(p), f"one of shape {tuple(p.shape)}") for p in parameters]
     return ", ".join(known[:3]) + (f" and {len(known) - 3} more" if len(known) > 3 else "")
 
