@@ -172,6 +172,7 @@ PLANTS = [
         ("heads-reshaped", _SPLIT, "x.view(len(x), HEADS, -1, WIDTH // HEADS)"),
         ("mask-fill-zero", "-math.inf", "0"),
         ("causality-missing", ".tril()", ""),
+        ("paths-disagree", ".tril()", ".tril(0 if not torch.is_grad_enabled() else 1)"),
     ),
     *_plants(
         "gpt",
@@ -282,3 +283,12 @@ PLANTS = [
         ),
     ),
 ]
+
+
+def is_named(plant, report):
+    """Whether a finding gives the plant's fault, and at its layer."""
+    return any(
+        (plant.fault in (x.cause.faults if x.cause else ()) or plant.fault in x.message)
+        and (not plant.stack or f"{plant.stack}.1" in x.location)
+        for x in report.components[0].findings
+    )

@@ -24,7 +24,7 @@ def _in_chunks(model: Any, tokens: Tensor, size: int) -> Any:
     if not size:
         return model(tokens, use_cache=False).logits
     cache, logits = None, []
-    for chunk in tokens.split(size, 1):
+    for chunk in torch.split(tokens, size, 1):
         output = model(chunk, past_key_values=cache, use_cache=True)
         cache = output.past_key_values
         logits.append(output.logits)

@@ -5,8 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
+from transformer_conformance.observing.axes import is_triangle
 from transformer_conformance.observing.calls import Call
 from transformer_conformance.observing.example import Example
 from transformer_conformance.observing.laws.outputs import Outputs
@@ -39,8 +40,10 @@ def account_for_parameters(anatomy: Anatomy, outputs: Outputs, example: Example)
 def _account_for_unread(names: list[str], anatomy: Anatomy) -> None:
     ledger = anatomy.ledger
     ran = {node.step.place.module for node in anatomy.cut.graph.nodes if node.step}
-    parts = (*anatomy.attentions.values(), *anatomy.activations.values(), *anatomy.norms.values())
-    judged = {part.place.module: part.place for part in parts if part.place.module}
+    places = [x.place for x in anatomy.attentions.values()]
+    places += [x.place for x in anatomy.activations.values()]
+    places += [x.place for x in anatomy.norms.values()]
+    judged = {place.module: place for place in places if place.module}
     routed = [tap for tap in anatomy.cut.taps.values() if anatomy.cut.sum_at(tap.input).is_routed]
     of_experts = {_numberless(tap.step.place.module).rpartition("#")[0] for tap in routed} - {""}
 
@@ -79,20 +82,20 @@ def _account_for_dropped(
     last_layer = max((node.order for node in anatomy.attentions), default=0)
     for module, name in {name.rpartition(".")[0]: name for name in reversed(names)}.items():
         node = readers.get(name)
-        is_a_head = not node or node.view.rows == 1 or _is_lone_ending(node, last_layer)
-        if is_a_head or ledger.unknown_parts:
+        if not node or _is_a_head(node, last_layer) or ledger.unknown_parts:
             _list(ledger, module or name, "module", "the result does not depend on it")
         elif changes_the_output(name, -2, outputs, example):
-            ledger.cannot_judge("code that runs outside PyTorch's operations", node and node.place)
+            ledger.cannot_judge("code that runs outside PyTorch's operations", node.place)
         else:
             message = "what this module computes is never used"
-            faults, place = _faults_of_dropping(module, anatomy), node and node.place
+            faults, place = _faults_of_dropping(module, anatomy), node.place
             ledger.differs("GEN-7", message, place, *faults, choice=_UNUSED, must_be_declared=True)
 
 
-def _is_lone_ending(node: Node, last_layer: int) -> bool:
-    """A second head runs after the last attention, and outside any numbered layer."""
-    return node.order > last_layer and "#" not in _numberless(node.place.module)
+def _is_a_head(node: Node, last_layer: int) -> bool:
+    """It reads one pooled vector, or runs after the last attention and outside any layer."""
+    is_in_a_layer = "#" in _numberless(node.place.module)
+    return node.view.rows == 1 or (node.order > last_layer and not is_in_a_layer)
 
 
 def _faults_of_dropping(module: str, anatomy: Anatomy) -> list[str]:
@@ -133,8 +136,7 @@ def account_for_arguments(
     for name, x in given.tensors.items():
         if name in used:
             continue
-        hides_keys = is_mask(x) and x.ndim == 2 and not (x == x[:, :1]).all()
-        if hides_keys and not ledger.passes.keys() & {"MSK-1", "MSK-2"}:
+        if _marks_keys(x, is_causal="MSK-1" in ledger.passes) and "MSK-2" not in ledger.passes:
             message = f"the argument {name} marks some positions, and has no effect"
             ledger.differs("MSK-2", message, None, "mask-ignored")
         else:
@@ -142,6 +144,16 @@ def account_for_arguments(
     for name, declared in inspect.signature(model.forward).parameters.items():
         if name not in given.names and declared.default is not declared.empty:
             _list(ledger, name, "argument", "the example does not pass it")
+
+
+def _marks_keys(x: Tensor, is_causal: bool) -> bool:
+    """Whether it is a padding mask that matters. Under a causal mask, one on the right does not."""
+    if not is_mask(x) or x.ndim != 2 or is_triangle(x):
+        return False
+    changes = x[:, 1:] != x[:, :-1]
+    is_on_the_right = (x[:, 0] == x[0, 0]).all() and changes.sum(1).max() <= 1
+    is_usual_first = (x == x[0, 0]).float().mean() >= 0.5
+    return bool(changes.any() and not (is_causal and is_on_the_right and is_usual_first))
 
 
 def methods_never_run(model: nn.Module, ran: set[object]) -> Iterator[Unjudged]:

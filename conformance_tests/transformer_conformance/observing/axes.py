@@ -37,7 +37,7 @@ class Axes:
         positions = {name: [length_axis] for name in sequences}
         for name, x in call.tensors.items():
             if name not in sequences:
-                if samples in x.shape[:2] and not _is_triangle(x) and not _is_square(x, samples):
+                if samples in x.shape[:2] and not is_triangle(x) and not _is_square(x, samples):
                     batch[name] = x.shape.index(samples)
                 elif samples and x.ndim == 3 and is_mask(x) and len(x) % samples == 0:
                     batch[name] = 0  # PyTorch's attention takes a mask for each sample and head.
@@ -85,7 +85,7 @@ class Axes:
     def can_grow(self, call: Call) -> bool:
         """Not if it has a mask or a table whose pattern would have to be continued."""
         return all(
-            len(x.unique()) == 1 or (name in self.batch and not is_mask(x) and x.ndim <= 3)
+            len(torch.unique(x)) == 1 or (name in self.batch and not is_mask(x) and x.ndim <= 3)
             for name, x in call.tensors.items()
             if self.positions[name] and x is not leading_tensor(call)
         )
@@ -111,7 +111,7 @@ def _is_square(x: Tensor, samples: int | None) -> bool:
     return x.ndim == 3 and len(x) != samples and x.shape[1] == x.shape[2]
 
 
-def _is_triangle(x: Tensor) -> bool:
+def is_triangle(x: Tensor) -> bool:
     if x.ndim != 2 or len(x) != x.shape[1] or len(x) < 2 or not is_mask(x):
         return False
     return torch.equal(x[1:, 1:], x[:-1, :-1]) and bool(x[0, -1] != x[-1, 0])

@@ -1,6 +1,6 @@
 """From the user's example to the calls that are judged: one sample, fresh values, and padding."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,7 +66,7 @@ class Example:
                 picks = torch.randint(len(ids), x.shape).to(x.device)
                 fresh = torch.where(ids[picks] == x, ids[picks - 1], ids[picks])
                 special = torch.tensor(self._special.get(name, []), dtype=x.dtype, device=x.device)
-                fresh = torch.where(torch.isin(x, special) & (len(x.unique()) > 1), x, fresh)
+                fresh = torch.where(torch.isin(x, special) & (len(torch.unique(x)) > 1), x, fresh)
             else:
                 spread = float(x.float().std().nan_to_num()) or 1.0
                 fresh = (x.float().mean() + spread * torch.randn(x.shape).to(x.device)).to(x.dtype)
@@ -81,8 +81,12 @@ class Example:
         is_by_mask = any(name in self.padding_masks for name, _ in self._pads(self.call))
         return Padded(self.call, marks, is_by_mask) if marks else None
 
-    def with_padding(self, positions: slice) -> Iterator[Padded]:
-        """By the example's masks if it has any; or else by each id that the model looks for."""
+    def with_padding(self, causal: Collection[str]) -> Iterator[Padded]:
+        """By the example's masks if it has any; or else by each id that the model looks for.
+
+        No query sees the last keys of a `causal` sequence, so there the padding goes inside.
+        """
+        at_the_end = {self.axes.length(self.call, x) for x in self.contents if x not in causal}
         ids = dict.fromkeys(i for name in self.vocabularies for i in self._special.get(name, ()))
         for pad in [None] if self.padding_masks else list(ids)[:2]:
             marks, changed = {}, {}
@@ -90,7 +94,7 @@ class Example:
                 x, length = self.call.tensors[name], self.axes.length(self.call, name)
                 if length > 4 and (pad is None or pad in self._special.get(name, ())):
                     marks[length] = np.zeros(length, bool)
-                    marks[length][positions] = True
+                    marks[length][slice(-2, None) if length in at_the_end else slice(1, 3)] = True
                     other = _opposite(x) if pad is None else torch.full_like(x, pad)
                     changed[name] = self._at(name, marks[length], other, x)
             if changed:
@@ -152,7 +156,7 @@ class Example:
         ]
         found = {}
         for name in tokens:
-            given = self.given.tensors[name].unique()
+            given = torch.unique(self.given.tensors[name])
             low, high = (given[0], given[-1] + 1) if len(given) >= 8 else (4, rows[name])
             ids = torch.arange(int(low) if int(high) - int(low) > 3 else 0, int(high))
             found[name] = ids[
@@ -167,7 +171,7 @@ class Example:
 
 def _hold_the_same(x: Tensor, y: Tensor) -> bool:
     """Most of the distinct values of each are among those of the other."""
-    x, y = x.unique(), y.unique().to(x.device)
+    x, y = torch.unique(x), torch.unique(y).to(x.device)
     return bool(min(torch.isin(x, y).float().mean(), torch.isin(y, x).float().mean()) >= 0.5)
 
 
@@ -178,7 +182,7 @@ def _axes(subject: Subject, call: Call) -> Axes:
         return choices[0]
     choices.append(Axes.of(call, 1))
     if first.shape[1] == 1:
-        return choices[1]
+        return choices[0] if _keeps_apart(subject, call, choices[0]) else choices[1]
     return next((axes for axes in choices if _keeps_apart(subject, call, axes)), choices[0])
 
 

@@ -111,7 +111,8 @@ class Ledger:
     def add_news(self, other: "Ledger") -> None:
         """From a second call of the same model: the findings at places that had none."""
         known = {(departure.requirement, departure.place) for departure in self.departures}
-        self.departures += [x for x in other.departures if (x.requirement, x.place) not in known]
+        new = (x for x in other.departures if (x.requirement, x.place) not in known)
+        self.departures += [x for x in new if not x.choice]  # The first call settled those.
         self.passes["MSK-2"] += other.passes["MSK-2"]
         if not self.passes["MSK-2"]:
             del self.passes["MSK-2"]

@@ -150,8 +150,7 @@ class Observation:
         architecture, example, ledger = self.architecture, self.example, self.ledger
         is_one_decoder = is_causal and len(example.contents) == 1
         if not self.padded:
-            # No later query sees the last keys of a decoder, so there the padding goes inside.
-            for padded in example.with_padding(slice(1, 3) if is_one_decoder else slice(-2, None)):
+            for padded in example.with_padding([sequence] if is_causal else []):
                 self.padded, architecture = padded, self._masks_under(padded)
                 if any(stack.hides_padding for stack in architecture.stacks.values()):
                     break

@@ -140,7 +140,8 @@ def _is_blank(parameter: Tensor) -> bool:
 def seeded(seed: int) -> Iterator[None]:
     """The caller's random state comes back afterwards."""
     states = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    uses_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    devices = range(torch.cuda.device_count()) if uses_cuda else ()
     try:
         with torch.random.fork_rng(devices):
             on_devices = (torch.cuda.default_generators[device] for device in devices)

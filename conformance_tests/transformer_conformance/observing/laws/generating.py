@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transformer_conformance.observing.laws.outputs import Outputs
+from transformer_conformance.observing.laws.outputs import Outputs, on_the_cpu
 from transformer_conformance.observing.ledger import Ledger
 
 _NEW_TOKENS, _PADS = 3, 2
@@ -81,7 +81,7 @@ def _generated(
             return_dict_in_generate=True,
             **options,
         )
-    return result.sequences, torch.stack(result.logits, 1).to("cpu", torch.float64)
+    return result.sequences, on_the_cpu(torch.stack(result.logits, 1))
 
 
 def _padding_ids(model: Any) -> list[int] | None:
@@ -101,4 +101,4 @@ def _full_pass(outputs: Outputs, prompt: Tensor, tokens: Tensor) -> Tensor:
         logits: Tensor = model(
             **given, attention_mask=mask, use_cache=False, return_dict=True
         ).logits
-    return logits.to("cpu", torch.float64)
+    return on_the_cpu(logits)

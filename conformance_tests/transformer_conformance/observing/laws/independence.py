@@ -8,7 +8,7 @@ from torch import Tensor
 
 from transformer_conformance.observing.calls import Call
 from transformer_conformance.observing.example import Example, Padded
-from transformer_conformance.observing.laws.outputs import Outputs, at_positions
+from transformer_conformance.observing.laws.outputs import Outputs
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.subject import seeded
 from transformer_conformance.observing.tracing.graph import Place
@@ -25,12 +25,14 @@ def later_positions_leak(
             return outputs(call, training)
 
     before = run(example.call)
-    if length < 2 or at_positions(before, torch.ones(length, dtype=torch.bool)) is None:
+    if length < 2 or outputs.at_positions(before, torch.ones(length, dtype=torch.bool)) is None:
         return None
     for first in dict.fromkeys((1, length // 2, length - 1)):
         later = np.arange(length) >= first
         other = example.refilled(example.call, {name: later})
-        got, expected = (at_positions(x, torch.tensor(~later)) for x in (run(other), before))
+        got, expected = (
+            outputs.at_positions(x, torch.tensor(~later)) for x in (run(other), before)
+        )
         if got is not None and expected is not None and (gap := outputs.gap(got, expected)):
             place = outputs.first_to_spread(example.call, other, later.mean(), training)
             return f"changing the positions from {first} on changes earlier outputs, {gap}", place
@@ -52,10 +54,11 @@ def padding_is_not_read(
     """
     lengths = {other: example.axes.length(padded.call, other) for other in hidden}
     pads = {other: padded.marks[n] for other, n in lengths.items() if n in padded.marks}
-    real = torch.tensor(~pads[name]) if name in pads else None
+    own = padded.marks.get(example.axes.length(padded.call, name))
+    real = None if own is None else torch.tensor(~own)
 
     def real_part(output: Tensor) -> Tensor:
-        part = None if real is None else at_positions(output, real)
+        part = None if real is None else outputs.at_positions(output, real)
         return output if part is None else part
 
     result = outputs(padded.call)
@@ -77,8 +80,9 @@ def padding_is_not_read(
     is_on_the_right &= real_lengths.keys().isdisjoint(others)  # Or those would be cut too.
     if is_on_the_right and not ledger.is_broken("MSK-2"):
         short = outputs(example.axes.resized(padded.call, real_lengths))
-        got = short if real is None else at_positions(short, real[real])
-        got = short if got is None or expected is result else got
+        is_cut = name in pads and expected is not result
+        got = outputs.at_positions(short, real[real]) if is_cut and real is not None else None
+        got = real_part(short) if got is None else got
         if got.shape == expected.shape and (gap := outputs.gap(expected, got)):
             enter("MSK-3", f"padding on the right changes the output, {gap}", None)
         elif got.shape == expected.shape:

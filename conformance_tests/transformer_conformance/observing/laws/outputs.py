@@ -25,16 +25,20 @@ class Outputs:
         final = [(i, v) for i, v in real if v in cut.outputs or v.node.order >= last_layer]
         self._index, view = max(final or real, key=lambda pair: (pair[1].rows, -pair[0]))
         self.node = view.node
-        self.recorded = view.value.to("cpu", torch.float64)
+        made_by = [tap for node, tap in cut.taps.items() if node.order <= view.node.order]
+        self._is_pooled = view.rows == 1 and not (made_by and made_by[-1].output.rows == view.size)
+        self.recorded = on_the_cpu(view.value)
         coarsest = (
             max(torch.finfo(tap.output.dtype).eps for tap in cut.taps.values()) if cut.taps else 0
         )
         self.tolerance = (max(coarsest, torch.finfo(view.dtype).eps, 2**-23) / 2) ** 0.5
         """Two results must share half of the dtype's digits."""
+        is_half, chooses = coarsest > 1e-4, any(core.is_routed for core in cut.cores.values())
+        self._rounding_tips_choices = is_half and chooses
 
     def __call__(self, call: Call, training: bool = False, gradients: bool = False) -> Tensor:
         result = self.subject.run(call, training, gradients)[self._index]
-        return result if gradients else result.to("cpu", torch.float64)
+        return result if gradients else on_the_cpu(result)
 
     def gap(self, got: Tensor, expected: Tensor) -> str:
         """Nothing if they agree. Logits that are all far from 0 get no more room for that."""
@@ -48,10 +52,17 @@ class Outputs:
         size = expected.abs().max()
         if expected.ndim and expected.shape[-1] > 8:
             size = max((expected - expected.mean(-1, keepdim=True)).abs_().max(), size / 16)
-        largest = (got - expected).abs_().max().nan_to_num(torch.inf)
+        errors = (got - expected).abs_().nan_to_num_(torch.inf)
+        # Rounding sends a few tokens to other experts, and those may change by any amount.
+        largest = errors.amax(-1).median() if self._rounding_tips_choices else errors.max()
         if largest <= self.tolerance * size:
             return ""
         return f"by {largest:.2g}, where the values reach {size:.2g}"
+
+    def at_positions(self, output: Tensor, chosen: Tensor) -> Tensor | None:
+        """None unless the output has an axis for the positions."""
+        axes = [axis for axis, size in enumerate(output.shape) if size == len(chosen)]
+        return output.movedim(axes[0], 0)[chosen] if axes and not self._is_pooled else None
 
     def first_to_spread(
         self, before: Call, after: Call, share: float, training: bool = False
@@ -72,8 +83,5 @@ class Outputs:
         return None
 
 
-def at_positions(output: Tensor, chosen: Tensor) -> Tensor | None:
-    """None unless the output has an axis for the positions."""
-    axes = [axis for axis, size in enumerate(output.shape) if size == len(chosen)]
-    is_features = axes == [output.ndim - 1] and output.numel() == len(chosen)
-    return output.movedim(axes[0], 0)[chosen] if axes and not is_features else None
+def on_the_cpu(x: Tensor) -> Tensor:
+    return x.to("cpu", torch.promote_types(x.dtype, torch.float32))

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from transformer_conformance.observing.example import Example
-from transformer_conformance.observing.laws.outputs import Outputs
+from transformer_conformance.observing.laws.outputs import Outputs, on_the_cpu
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.anatomy import Anatomy
 from transformer_conformance.observing.tracing.graph import ancestors
 
-_MOST_SUSPECTS = 8
+_MOST_SUSPECTS, _GROUPS = 8, 4
 
 
 def is_repeatable(outputs: Outputs, example: Example, ledger: Ledger) -> bool:
@@ -44,7 +44,15 @@ def gradients_arrive(outputs: Outputs, example: Example, anatomy: Anatomy) -> No
     if not output.requires_grad:
         ledger.not_run["GEN-8"] = "the output has no gradient"
         return
+    if gap := outputs.gap(on_the_cpu(output.detach()), outputs.recorded):
+        message = f"its output with gradients differs from that without, {gap}"
+        ledger.breaks("GEN-5", message, None, "paths-disagree")
+    if _is_checkpointed(output):
+        ledger.not_run["GEN-8"] = "a reentrant checkpoint hides its layers from autograd.grad"
+        return
     feeding = ancestors([outputs.node], lambda node: node.live_operands)
+    # The last product has a gradient if the output has, and is often half of the model.
+    feeding -= set(list(cut.taps)[-1:]) if cut.lookups else set()
     taps = {
         name: tap
         for node, tap in cut.taps.items()
@@ -75,13 +83,22 @@ def gradients_arrive(outputs: Outputs, example: Example, anatomy: Anatomy) -> No
 def _gradients(
     output: Tensor, parameters: dict[str, Tensor]
 ) -> Iterator[tuple[str, Tensor | None]]:
-    """In two halves, so that they never take the memory of a second model."""
+    """In a few groups, so that they take little memory beside the model's."""
     upstream, names = torch.randn_like(output), list(parameters)
-    for half in filter(None, (names[: len(names) // 2], names[len(names) // 2 :])):
-        wanted = [parameters[name] for name in half]
+    for group in filter(None, (names[start::_GROUPS] for start in range(_GROUPS))):
+        wanted = [parameters[name] for name in group]
         found = torch.autograd.grad(output, wanted, upstream, retain_graph=True, allow_unused=True)
-        yield from zip(half, found, strict=True)
+        yield from zip(group, found, strict=True)
         del found
+
+
+def _is_checkpointed(output: Tensor) -> bool:
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (step := waiting.pop()) and step not in seen:
+            seen.add(step)
+            waiting += [earlier for earlier, _ in step.next_functions]
+    return any("Checkpoint" in step.name() for step in seen)
 
 
 def _has_dead_columns(gradient: Tensor | None) -> bool:

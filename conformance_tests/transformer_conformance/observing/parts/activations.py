@@ -138,7 +138,7 @@ def _run(stretch: Stretch, layout: list[Tensor], *blocks: Tensor, precise: bool 
     x = torch.zeros(stretch.output.rows, len(layout) * stretch.output.width, dtype=torch.float64)
     for columns, block in zip(layout, blocks, strict=True):
         x[:, columns] = block.double()
-    return stretch(*x.split([view.width for view in stretch.inputs], 1), precise=precise)
+    return stretch(*torch.split(x, [view.width for view in stretch.inputs], 1), precise=precise)
 
 
 def _sample(stretch: Stretch, layout: list[Tensor], precise: bool) -> Sample:
@@ -148,7 +148,7 @@ def _sample(stretch: Stretch, layout: list[Tensor], precise: bool) -> Sample:
     values = [rounded(torch.randn(count) * sizes, stretch.dtype) for _ in layout]
     picks = torch.randperm(shape[0] * shape[1]).reshape(shape) % count
     got = _run(stretch, layout, *(x[picks] for x in values), precise=precise).flatten()
-    used = picks.unique()
+    used = torch.unique(picks)
     ends = [
         got.new_zeros(count).scatter_reduce(0, picks.flatten(), got, end, include_self=False)[used]
         for end in ("amin", "amax")

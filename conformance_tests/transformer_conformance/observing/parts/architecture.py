@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
+
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.anatomy import Anatomy
 from transformer_conformance.observing.parts.attention import Attention
@@ -85,11 +87,11 @@ class Architecture:
         wiring = Wiring(self.cut, self.sums, self.parts.sublayers)
         wiring.connect()
         for sublayer in self.parts.sublayers:
-            stack = self.stacks[sublayer.stack].sublayers
-            follows_attention = bool(stack) and isinstance(stack[-1].part, Attention)
+            earlier = self.stacks[sublayer.stack].sublayers
+            follows_attention = bool(earlier) and isinstance(earlier[-1].part, Attention)
             # Two products that stand beside no residual connection may be a head.
             if sublayer.role != "feed-forward" or sublayer.has_residual or follows_attention:
-                stack.append(sublayer)
+                earlier.append(sublayer)
         self._judge_sums()
         for experts in self.anatomy.experts.values():
             inner = (self.cut.cores.get(tap.input.node) for tap in experts.writers)
@@ -238,7 +240,7 @@ def _judge_logit_multiplier(factor: float, head: Tap, ledger: Ledger) -> None:
 def _are_positions(lookup: Lookup) -> bool:
     """Padding and packed documents break the count, but it still rises by 1 in many places."""
     ids = lookup.ids.value.flatten()
-    return counts_up(ids) or int((ids.diff() == 1).sum()) > max(4, len(ids.unique()) / 2)
+    return counts_up(ids) or int((ids.diff() == 1).sum()) > max(4, len(torch.unique(ids)) / 2)
 
 
 def _window_fault(odd: object, usual: object) -> str:

@@ -51,13 +51,13 @@ class Attention:
 
     @property
     def key_heads(self) -> int:
-        return len(self.form.columns.key.unique(dim=0))
+        return len(torch.unique(self.form.columns.key, dim=0))
 
     @property
     def is_latent(self) -> bool:
         """Whether a key is joined from two products, or holds the latent itself."""
         columns = self.form.columns
-        return columns.is_absorbed or len(self.core.input_of[columns.key[0]].unique()) > 1
+        return columns.is_absorbed or len(torch.unique(self.core.input_of[columns.key[0]])) > 1
 
     @property
     def score_multiplier(self) -> float:
@@ -205,7 +205,9 @@ def _resting_form(core: Core, padding: Padding) -> AttentionForm:
 
 def _judged(core: Core, form: AttentionForm, is_sound: bool, ledger: Ledger) -> Attention:
     stretch, tolerance = core.stretch, _tolerance(core)
-    rotary = form.rotation and judge_rotation(form.rotation, form.d_k, tolerance, stretch.place, ledger)
+    rotary = None
+    if form.rotation:
+        rotary = judge_rotation(form.rotation, form.d_k, tolerance, stretch.place, ledger)
     found = Attention(core, form, is_sound, rotary, judge_bias(form, stretch, tolerance, ledger))
     _judge_scale(found, ledger)
     _judge_groups(form.columns, stretch.place, ledger)
@@ -248,7 +250,9 @@ def _judge_scale(attention: Attention, ledger: Ledger) -> None:
 
 
 def _judge_groups(columns: Columns, place: Place, ledger: Ledger) -> None:
-    keys, values = (x.unique(dim=0, return_inverse=True)[1] for x in (columns.key, columns.value))
+    keys, values = (
+        torch.unique(x, dim=0, return_inverse=True)[1] for x in (columns.key, columns.value)
+    )
     groups, heads = int(keys.max()) + 1, torch.arange(columns.heads)
     if groups == columns.heads or not torch.equal(keys, values):
         if not torch.equal(keys, values) and groups == int(values.max()) + 1:

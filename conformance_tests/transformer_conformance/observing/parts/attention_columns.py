@@ -49,7 +49,7 @@ def head_outputs(core: Core, values: Tensor) -> Tensor:
 def resting_weights(core: Core, value: Tensor, output: Tensor) -> Tensor:
     """(heads, queries, keys), when all scores are 0. One-hot values read the weights out."""
     blocks = []
-    for keys in torch.arange(core.rows_of(value)).split(value.shape[1]):
+    for keys in torch.split(torch.arange(core.rows_of(value)), value.shape[1]):
         x = core.zeros()
         x[keys, value[:, : len(keys)]] = 1
         blocks.append(core(x)[:, output[:, : len(keys)]].transpose(0, 1))
@@ -75,8 +75,8 @@ def scoring_columns(core: Core, value: Tensor, output: Tensor, row: int) -> Colu
     if len({len(columns) for columns in queries + keys}) > 1 or not len(keys[0]):
         raise NotAttention
     columns = Columns(torch.stack(queries), torch.stack(keys), value, output, gate)
-    rows = [core.rows_of(part) for part in (columns.query, columns.key, value)]
-    if rows[0] != core.stretch.output.rows or rows[1] != rows[2]:
+    lengths = [core.rows_of(part) for part in (columns.query, columns.key, value)]
+    if lengths[0] != core.stretch.output.rows or lengths[1] != lengths[2]:
         raise NotAttention
     return columns
 

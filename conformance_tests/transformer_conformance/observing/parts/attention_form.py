@@ -35,7 +35,7 @@ class Core:
         return self.stretch.inputs[int(self.input_of[columns.flatten()[0]])].rows
 
     def __call__(self, x: Tensor, precise: bool = True) -> Tensor:
-        blocks = zip(x.split(self.widths, 1), self.stretch.inputs, strict=True)
+        blocks = zip(torch.split(x, self.widths, 1), self.stretch.inputs, strict=True)
         return self.stretch(*(block[: view.rows] for block, view in blocks), precise=precise)
 
 
@@ -122,7 +122,9 @@ class AttentionForm:
         return ref.concatenate_heads(each)[0][self.judged_rows]
 
     def _heads(self, ref: Reference, role: str, x: Any, columns: Tensor) -> Any:
-        distinct, owners = (part.numpy() for part in columns.unique(dim=0, return_inverse=True))
+        distinct, owners = (
+            part.numpy() for part in torch.unique(columns, dim=0, return_inverse=True)
+        )
         x = x[:, distinct.flatten()].reshape(1, x.shape[0], -1)
         heads = ref.split_heads(ref.relu(x) if role in self.rectified else x, len(distinct))
         if (rotation := self.rotation) and role in ("q", "k"):

@@ -76,9 +76,12 @@ def _probed_positions(form: AttentionForm) -> tuple[int, list[int]]:
     return key, seen_by[key]
 
 
-def _slopes(core: Core, form: AttentionForm, key: int, queries: list[int], vector: Tensor) -> Tensor:
+def _slopes(
+    core: Core, form: AttentionForm, key: int, queries: list[int], vector: Tensor
+) -> Tensor:
     """(rows, heads, d_k): the gradient of each query's score for `key`, which holds `vector`."""
-    columns, x, size = form.columns, core.zeros(), vector.max()  # Keys may be clamped.
+    columns, x = form.columns, core.zeros()
+    size = vector.max()  # A large key might be clamped.
     x[:, columns.query] = TINY**2
     x[key, columns.value] = 1
     for head in columns.key:

@@ -80,7 +80,7 @@ def judge_dispatch(experts: Experts, readers: Sequence[Sequence[Tap]], ledger: L
     sizes = [tap.output.rows for tap in experts.writers]
     matrices: dict[int, set[tuple[float, ...]]] = {}
     states = experts.router.input.matrix.float().cpu()
-    rows = (x.split(sizes) for x in (experts.tokens, experts.choices, experts.is_used))
+    rows = (torch.split(x, sizes) for x in (experts.tokens, experts.choices, experts.is_used))
     for writer, firsts, tokens, choices, used in zip(experts.writers, readers, *rows, strict=True):
         for tap in firsts:
             got, expected = tap.input.matrix.float().cpu(), states[tokens]
@@ -107,7 +107,7 @@ class _Mixer:
         self.tokens = self.choices = self.is_used = torch.zeros(0, dtype=torch.long)
 
     def __call__(self, logits: Tensor, outputs: Tensor, precise: bool = True) -> Tensor:
-        blocks = iter(outputs.expand(-1, self.stretch.output.width).split(self.sizes))
+        blocks = iter(torch.split(outputs.expand(-1, self.stretch.output.width), self.sizes))
         own = self.router.output.node
         inputs = (logits if view.node is own else next(blocks) for view in self.stretch.inputs)
         return self.stretch(*inputs, precise=precise)
@@ -183,7 +183,8 @@ def _judge_weights(mixer: _Mixer, biases: Sequence[Array], ledger: Ledger) -> st
     sample = Sample([logits.numpy(), spread], got, dtype_of(stretch.dtype))
     totals = mixer(logits, torch.ones_like(outputs))[:, 0].numpy()
 
-    forms = product([0.0, *biases], ("renormalised", "raw", "softmax"), ("softmax", "sigmoid"))
+    offsets: list[Array | float] = [0.0, *biases]
+    forms = product(offsets, ("renormalised", "raw", "softmax"), ("softmax", "sigmoid"))
     for found in (_Weighting(scores, weights, chosen, bias) for bias, weights, scores in forms):
         factors = totals / found.gates(PAPER, logits.numpy()).sum(1)
         found = replace(found, factor=tidy(float(np.median(factors)), 1e-5))

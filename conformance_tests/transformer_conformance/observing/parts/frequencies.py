@@ -51,7 +51,9 @@ class Rotary:
         return ", ".join(details)
 
 
-def judge_rotation(rotation: Rotation, d_k: int, tolerance: float, place: Place, ledger: Ledger) -> Rotary:
+def judge_rotation(
+    rotation: Rotation, d_k: int, tolerance: float, place: Place, ledger: Ledger
+) -> Rotary:
     measured = np.abs(rotation.frequencies)
     unnamed = Rotary(rotation.pairs, 2 * len(measured) / d_k)
     ledger.holds("ROT-2")

@@ -148,8 +148,7 @@ def _only_ahead(distance: Array) -> Array:
 
 
 def _unseen(attention: Attention) -> Array:
-    unseen: Array = ~attention.form.allowed[attention.form.judged_rows].any(0)
-    return unseen
+    return np.asarray(~attention.form.allowed[attention.form.judged_rows].any(0))
 
 
 def _shows(attention: Attention, marked: Array) -> bool:
@@ -162,7 +161,9 @@ def _shows(attention: Attention, marked: Array) -> bool:
 def _masks_queries(attention: Attention, padding: Padding) -> bool:
     allowed = attention.form.allowed
     marked = padding.get(len(allowed), np.zeros(len(allowed), bool))
-    return bool(marked.any()) and allowed[~marked].all() and _ignores_scores(attention, marked)
+    is_square = len(set(allowed.shape)) == 1
+    sees_padding = is_square and bool(allowed[~marked][:, marked].any())
+    return sees_padding and _ignores_scores(attention, marked)
 
 
 def _ignores_scores(attention: Attention, rows: Array) -> bool:
@@ -172,7 +173,7 @@ def _ignores_scores(attention: Attention, rows: Array) -> bool:
     before = core(x).nan_to_num()
     x[:, columns.query] *= 2
     is_unmoved = (core(x).nan_to_num() == before).all(1).numpy()
-    return bool(is_unmoved[rows].all() and not is_unmoved[~rows].any())
+    return bool(is_unmoved[rows].all() and not is_unmoved[~rows].all())
 
 
 def _possible_padding(attention: Attention, padding: Padding) -> Array:
@@ -198,6 +199,6 @@ def judge_dropped_masks(graph: Graph, attentions: Iterable[Attention], ledger: L
         inside = set(attention.core.stretch.nodes)
         for node in (node for node in dropped if not inside.isdisjoint(node.live_operands)):
             masks = (x.value for x in node.operands if not x.is_live and is_mask(x.value))
-            if any(len(mask.unique()) == 2 for mask in masks):
+            if any(len(torch.unique(mask)) == 2 for mask in masks):
                 message = "the scores are masked, and the result is dropped"
                 ledger.breaks("MSK-2", message, node.place, "mask-ignored")

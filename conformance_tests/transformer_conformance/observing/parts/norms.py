@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import permutations
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from transformer_conformance.faults.fault import Form
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.comparing import (
     PAPER,
@@ -59,7 +61,7 @@ class Norm:
         return f"{self.kind}{', 1 + gain' if self.adds_one else ''}, eps {self.eps:.4g}"
 
     def reference(self, *form: Any) -> Reference:
-        return reference_for({"norm_eps": self.eps}, form)
+        return _reference(self.eps, form)
 
     def formula(self, ref: Reference, x: Any, *parameters: Any) -> Any:
         x = x.swapaxes(self.axis, -1)
@@ -70,10 +72,15 @@ class Norm:
         return y.swapaxes(self.axis, -1)
 
 
+@lru_cache(maxsize=256)
+def _reference(eps: float, form: Form) -> Reference:
+    return reference_for({"norm_eps": eps}, form)
+
+
 def judge_norm(stretch: Stretch, ledger: Ledger) -> Norm | None:
     """Its gains and biases are varied, since ones and zeros hide mistakes."""
     varied = {
-        node: rounded(0.5 + torch.rand(len(node.value)), stretch.dtype)
+        node: rounded(rounded(0.5 + torch.rand(len(node.value)), node.value.dtype), stretch.dtype)
         for node in stretch.parameters
     }
     sample = _sample(stretch, varied, _rows_of_all_sizes(stretch), precise=True)
@@ -95,11 +102,12 @@ def judge_norm(stretch: Stretch, ledger: Ledger) -> Norm | None:
     suggested = "layer" if len(stretch.parameters) > 1 else "RMS"
     plain = sorted((n for n in norms if n.axis == -1), key=lambda n: n.kind != suggested)
     beside_the_root = tidy(outside * math.sqrt(bessel), 1e-6)
-    for eps in dict.fromkeys(tidy(eps, 1e-6) for eps in (*at_the_root, outside, beside_the_root)):
-        for norm in (replace(norm, eps=eps) for norm in plain):
+    epsilons = dict.fromkeys(tidy(eps, 1e-6) for eps in (*at_the_root, outside, beside_the_root))
+    for nearest in plain:
+        for norm in (replace(nearest, eps=eps) for eps in epsilons):
             for fault, form in forms_of(_FAULTS[norm.kind]):
                 if sample.matches(norm.formula, norm.reference(*form)):
-                    has_both = fault == "sample-variance" and eps == beside_the_root > 0
+                    has_both = fault == "sample-variance" and norm.eps == beside_the_root > 0
                     second = ["eps-outside-root"] if has_both else []
                     _report(sample, norm, ledger, fault, *second)
                     ledger.covers(stretch.parameters)

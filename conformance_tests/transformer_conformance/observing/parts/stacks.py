@@ -21,7 +21,7 @@ class Stacks:
         for node in self.cut.graph.nodes:
             if node.is_live:
                 inherited = [self.origins[operand] for operand in node.live_operands]
-                self.origins[node] = frozenset().union(*inherited or [[node]])
+                self.origins[node] = frozenset().union(*inherited) or frozenset([node])
         self._readers: dict[Node, list[Tap]] = {}
         """For each part, the taps that read it and nothing else."""
         for tap in self.cut.taps.values():

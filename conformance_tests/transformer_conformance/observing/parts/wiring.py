@@ -134,7 +134,8 @@ def judge_wiring(stack: Sequence[Sublayer], ledger: Ledger) -> None:
     # The last sum of a pre-norm stack has a norm too, which is the final norm.
     for sublayer in stack:
         is_last = sublayer.total == stack[-1].total
-        if is_last and len(sublayer.norms) > 1 and sublayer.norms.pop("sum", None):
+        if is_last and len(sublayer.norms) > 1 and "sum" in sublayer.norms:
+            del sublayer.norms["sum"]
             ledger.chooses("final_norm", "present")
     written = {sublayer.written for sublayer in stack}
     for index, sublayer in enumerate(stack):

@@ -111,7 +111,10 @@ class Cut:
             norm = self.norms[node]
             return not is_end or not set(self._readers[norm.inputs[0].node]) <= set(norm.nodes)
         if len(node.live_operands) == 1:
-            return _adds_a_table(node)
+            (operand,) = node.live_operands
+            if operand.view.size != node.view.size or not _is_linear(node):
+                return False
+            return _adds_a_table(operand, node) or self._follows_cores(operand, is_end)
         return not is_end and self._adds_cores(node)
 
     def _adds_cores(self, node: Node) -> bool:
@@ -138,11 +141,8 @@ class Cut:
             waiting += {read.node: read for read in reads if read.node.is_live}.values()
 
 
-def _adds_a_table(node: Node) -> bool:
+def _adds_a_table(operand: Node, node: Node) -> bool:
     """As positions are added to what a front end of convolutions gives."""
-    (operand,) = node.live_operands
-    if node.view.rows < 2 or operand.view.size != node.view.size or not _is_linear(node):
-        return False
     table = between(operand.view, node.view)(0 * noise(operand.view))
     return bool((table != table[0]).any())
 

@@ -147,6 +147,22 @@ def _widened(value: Any) -> Any:
     return torch.device("cpu") if isinstance(value, torch.device) else value
 
 
+def _picked_as_recorded(step: Step, read: Callable[[View], Tensor]) -> Tensor | None:
+    """The values of a top-k or the like, at the recorded places. A tie might now fall otherwise."""
+    if list(step.results) != [0, 1] or len(step.reads) != 1:
+        return None
+    (source,), values, places = step.reads, step.results[0].view, step.results[1].view
+    if places.dtype != torch.int64 or places.shape != values.shape or not source.shape:
+        return None
+    index = places.value if len(places.shape) == len(source.shape) else places.value[..., None]
+    if index.shape[:-1] != source.shape[:-1] or (index >= source.shape[-1]).any():
+        return None
+    if not torch.equal(source.value.gather(-1, index).flatten(), values.value.flatten()):
+        return None
+    x = read(source)
+    return x.gather(-1, index.to(x.device))
+
+
 class _Run:
     def __init__(self, precise: bool) -> None:
         self.values: dict[Node, Tensor] = {}
@@ -176,6 +192,9 @@ class _Run:
                 return self._convert(value)
             return value.of(copies[value.node]) if value.node in copies else self.read(value)
 
+        if (picked := _picked_as_recorded(step, self.read)) is not None:
+            self.fill(step.results[0].view, picked)
+            return
         arguments, keywords = mapped(actual, (step.arguments, step.keywords))
         results = list(flattened(step.operation(*arguments, **keywords)))
         self.values.update({new: copies[old] for old, new in step.writes.items()})
