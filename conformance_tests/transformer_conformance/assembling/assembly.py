@@ -139,10 +139,11 @@ def _called(
         with probe.on_loan(), recorded():
             probe.output(arguments)
     kinds = {sequence.kind for sequence in arguments.sequences.values()}
+    supplied = ", ".join(f"{name}={x}" for name, x in plan.supplied.items()) if plan else ""
     return Assembly(
         model,
         probe.example(arguments),
-        ", then ".join(how),
+        ", then ".join(how) + (f", with {supplied}" if supplied else ""),
         "; ".join(filter(None, [str(arguments), *steps])),
         scope,
         kinds != {"vectors"} or any(isinstance(part, nn.ModuleList) for part in model.modules()),

@@ -6,7 +6,7 @@ import ast
 import inspect
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from inspect import Parameter
@@ -60,6 +60,8 @@ class Plan:
     guesses: list[str] = field(default_factory=list)
     """The names whose values came from nowhere in the code."""
 
+    supplied: dict[str, Any] = field(default_factory=dict)
+    """The globals and the attributes of a configuration that the code read, and the suite set."""
     takes_dropout: bool = False
 
     @property
@@ -94,7 +96,18 @@ class _Sizes(Sizes):
             return Fixed(self.plan.value(name, self.plan.own[name]))
         return None if name in self.plan.computed else role
 
+    def replacement(self, name: str, own: Callable[[], Any]) -> Any:
+        return self._noted(name, super().replacement(name, own), ABSENT)
+
     def setting(self, name: str, own: Any) -> Any:
+        return self._noted(name, self._setting(name, own), own)
+
+    def _noted(self, name: str, value: Any, own: Any) -> Any:
+        if isinstance(value, int | float) and value not in (own, self.plan.own.get(name)):
+            self.plan.supplied[name] = value
+        return value
+
+    def _setting(self, name: str, own: Any) -> Any:
         if name in self._pinned or role_of(name) == "device":
             return super().setting(name, own)
         if own is not ABSENT:

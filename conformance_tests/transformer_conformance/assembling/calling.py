@@ -19,7 +19,7 @@ from transformer_conformance.assembling.arguments import (
     is_named_a_sequence,
     sequences_for,
 )
-from transformer_conformance.assembling.probe import THROUGH, Probe, moved
+from transformer_conformance.assembling.probe import THROUGH, WITH_NAN, Probe, moved
 from transformer_conformance.binding import hints
 from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.binding.layouts import (
@@ -121,7 +121,7 @@ class Caller:
                         break
                     if (progress := self._probe.progress(other)) > furthest:
                         best, furthest, is_stuck = other, progress, False
-        return best if furthest == THROUGH else None
+        return best if furthest >= WITH_NAN else None
 
     def _options(self, lengths: tuple[int, int]) -> Iterator[tuple[str, list[Argument]]]:
         model, pin, first = self._probe.model, self._pin, self.parameters[0].name

@@ -17,7 +17,9 @@ from transformer_conformance.observing.tracing.taps import follow_the_input
 from transformer_conformance.records.exceptions import Raised
 
 Progress = tuple[float, ...]
-THROUGH: Progress = (float("inf"),)
+THROUGH: Progress = (float("inf"), 1)
+WITH_NAN: Progress = (float("inf"), 0)
+"""It goes through, and either an argument or the model is at fault."""
 
 
 class Probe:
@@ -45,7 +47,7 @@ class Probe:
         call, counter = self._call(arguments), _Counter()
         try:
             with counter:
-                self._subject.run(call)
+                results = self._subject.run(call)
         except Raised as error:
             trace, places = getattr(error.__cause__, "__traceback__", None), []
             while trace:
@@ -53,7 +55,7 @@ class Probe:
             if (progress := (counter.finished, *places)) > self._furthest:
                 self._furthest, self.error, self.tried = progress, error, arguments
             return progress
-        return THROUGH
+        return WITH_NAN if any(x.isnan().any() for x in results) else THROUGH
 
     def output(self, arguments: Arguments, changes: Mapping[str, Any] = {}) -> Tensor | None:
         """The largest real tensor of the result. None if it raises."""
