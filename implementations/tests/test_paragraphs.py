@@ -167,6 +167,7 @@ def test_text_is_spelt_as_the_training_text_was():
         return Alphabet(Vocabulary.learn(text, 60), needs_letters=False).read(sentence)
 
     assert read("A dog, a cat.", "a dog , a cat .") == Reading("a dog , a cat .", is_folded=True)
+    assert read("a (dog), a (cat.)", "a ( dog ) , a cat .").text == "a ( dog ) , a ( cat . )"
     assert read("A dog’s cat.", "A dog's cat.") == Reading("A dog's cat.")
     assert read("a dog's", "a dog &apos;s", "&apos;") == Reading("a dog &apos;s")
     assert read("1 2", "1 2 3") == Reading("1 2")

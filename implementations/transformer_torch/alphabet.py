@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import regex
 
 from transformer_spec import END
-from transformer_torch.text import has_letters
+from transformer_torch.text import has_letters, normalise
 from transformer_torch.vocabulary import Vocabulary
 
 _UNIT = regex.compile(r"(?:\p{Cased}\p{M}*)+|\X")
@@ -14,7 +14,10 @@ _UNIT = regex.compile(r"(?:\p{Cased}\p{M}*)+|\X")
 _INVISIBLE = regex.compile(r"[\p{Default_Ignorable_Code_Point}\p{Cc}]")
 _TYPEWRITER = str.maketrans("‘’‚“”„‐‑–—−", "'''\"\"\"-----")
 _MOSES_ESCAPES = {"'": " &apos;", '"': " &quot; "}
-_ATTACHED_MARK = regex.compile(r"(?<=\w)(?<!&\w+)([,;:!?](?= |$)|\.$)")
+_ATTACHED_MARK = regex.compile(
+    r"""(?<=[\w)"”])(?<!&\w+)(?:[,;:!?](?=[ )"”]|$)|\.(?=[)"”]*$))|\((?=\S)|(?<=\S)\)"""
+)
+"""One that a tokeniser would have set apart. The semicolon of `&quot;` is none."""
 _COMMONEST_PIECES = 50
 
 
@@ -50,7 +53,9 @@ class Alphabet:
         self._escapes = _MOSES_ESCAPES if {"apos", "quot"} & set(pieces) else {}
 
     def read(self, sentence: str) -> Reading:
-        spaced = _ATTACHED_MARK.sub(r" \1", sentence) if self._is_tokenised else sentence
+        spaced = sentence
+        if self._is_tokenised:
+            spaced = normalise(_ATTACHED_MARK.sub(r" \g<0> ", sentence))
         reading = Reading(spaced) if self._known.issuperset(spaced) else self._respelt(spaced)
         # From marks, or from the scraps of a foreign sentence, a model would invent a whole one.
         if reading.carried:
