@@ -162,7 +162,7 @@ class Stacked(nn.Module):
         super().__init__()
         self.k, self.route = n_active_experts, nn.Linear(dim, n_experts, bias=False)
         self.both = nn.Parameter(torch.randn(n_experts, dim, 2 * hidden_dim) / dim)
-        self.down = nn.Parameter(torch.randn(n_experts, dim, hidden_dim) / dim)
+        self.down = nn.Parameter(torch.empty(n_experts, dim, hidden_dim, dtype=torch.bfloat16))
         self.up, self.gate = (nn.Linear(dim, 3 * dim, bias=False) for _ in range(2))
         self.out = nn.Linear(3 * dim, dim, bias=False)
 

@@ -62,3 +62,11 @@ class Lion(torch.optim.Optimizer):
                 m = self.state[p].setdefault("m", torch.zeros_like(p))
                 p -= group["lr"] * p.grad.lerp(m, group["betas"][0]).sign()
                 m.copy_(p.grad.lerp(m, group["betas"][1]))
+
+
+def typical(logits, mass=0.9):
+    log_p = logits.log_softmax(-1)
+    order = (log_p - (log_p.exp() * log_p).sum(-1, True)).abs().argsort(-1)
+    p = log_p.exp().gather(-1, order)
+    beyond = p.cumsum(-1) - p >= mass
+    return logits.masked_fill(beyond.scatter(-1, order, beyond), -math.inf)

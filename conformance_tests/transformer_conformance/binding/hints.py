@@ -101,7 +101,8 @@ _FOR_KIND: dict[str, list[tuple[str, tuple[str, ...]]]] = {
         (r".*\bshared experts", ("one",)),
         (r"(\w+ )*(top ?k|k)|.*(activ\w+|per tok\w*|selected)( experts?)?", ("active_experts",)),
         (r"(\w+ )*experts?( (num|count))?|n exp", ("experts",)),
-        (r".*\bgroups?\b.*|.*(capacity|factor|scale)", ()),
+        (r".*\binter\b.*", ("d_ff",)),
+        (r".*\b(groups?|world|block)\b.*|.*(capacity|factor|scale)", ()),
     ],
     "rotary": [
         (r".*\b(orig\w*|old)\b.*", ()),

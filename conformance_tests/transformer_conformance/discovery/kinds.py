@@ -33,7 +33,7 @@ _BY_NAME = {
     "beam_search": r"beam ?search|beam ?decod|^beam$",
     "checkpoint_average": r"(average|avg).*(checkpoint|model)|checkpoint.*(average|avg)",
     "bleu": r"\bbleu\b",
-    "adam": r"^adam( optimi[sz]er)?$",
+    "adam": r"^adam( w)?( optimi[sz]er)?$",
     "label_smoothed_loss": r"label ?smooth|smooth\w*.*(loss|entropy|ce\b)",
     "learning_rate": r"noam",
     "causal_mask": (

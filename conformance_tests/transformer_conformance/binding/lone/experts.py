@@ -15,10 +15,10 @@ from transformer_conformance.binding.entries import entry_for, refusals, tentati
 from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.binding.modern import up_is_linear
 from transformer_conformance.binding.pointwise import of_one_array
-from transformer_conformance.binding.recipe import PROBE
+from transformer_conformance.binding.recipe import PROBE, Built
 from transformer_conformance.discovery.kinds import says
 from transformer_conformance.harness.interface import CONFIG_FIELDS, with_signature
-from transformer_conformance.records.dtypes import Array
+from transformer_conformance.records.dtypes import DTYPES, Array
 from transformer_spec import Block
 
 _MOST_TRIED = 4
@@ -66,9 +66,19 @@ class _Arrangement:
 def experts_bindings(failures: Failures) -> Iterator[Binding]:
     definition = failures.subject.definition
     if definition.is_class and says(r"top ?k|sort|max$|partition", definition.all_mentions):
-        for attempt, bench in itertools.islice(attempts(failures, lambda _: "states"), _MOST_TRIED):
+        found = attempts(failures, lambda _: "states", adapt=_load)
+        for attempt, bench in itertools.islice(found, _MOST_TRIED):
             with suppress(Mismatch):
                 yield _binding(attempt, bench)
+
+
+def _load(built: Built) -> None:
+    """Experts are often left empty and in half precision, for a checkpoint to fill."""
+    library = built.library
+    own = {name: library.numpy(p) for name, p in library.parameters(built.module).items()}
+    noise = np.random.default_rng(0).standard_normal
+    filled = {name: noise(x.shape) for name, x in own.items() if np.isnan(x).any()}
+    library.load(built.module, filled, DTYPES[library.dtypes[0]])
 
 
 def _binding(attempt: Attempt, bench: Bench) -> Binding:
@@ -157,6 +167,10 @@ def _network(
         place = sum(matrix in own[: own.index(name) + 1] for matrix in matrices) - 1
         if name in matrices:
             transposed = inner[name][name == matrices[-1]] != width
+            if inner[name] == (width, width):
+                if index is not None:
+                    raise Mismatch(f"{name} is square, and could be either way round")
+                transposed = name.endswith("weight")
             yield _Piece(name, prefix, "w_", roles[place], transposed, index)
         else:
             yield _Piece(name, prefix, "b_", roles[place], index=index)

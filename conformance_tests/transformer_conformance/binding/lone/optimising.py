@@ -34,6 +34,9 @@ _OF_ADAM: Named = [
     (r"weight decay( rate)?|wd|decay", ["weight_decay"]),
     (r"(\w+ )?param(eter)?s", ["parameters"]),
 ]
+_ADAM = r"^(\w{2,} )*adam( w)?( optimi[sz]er)?$"
+"""Not NAdam or RAdam."""
+_RATE = 0.1
 _GRADIENTS = [np.array([3.0, -4.0, 1.0]), np.array([-2.0, 6.0, 5.0])]
 
 
@@ -41,7 +44,8 @@ def adam_bindings(failures: Failures) -> Iterator[Binding]:
     subject = failures.subject
     if subject.library.name != "torch" or not subject.definition.is_class:
         return
-    if subject.definition.is_module or "grad" not in subject.definition.all_mentions:
+    is_named = says(_ADAM, [subject.definition.name]) or subject.pin.component
+    if subject.definition.is_module or not (is_named or "grad" in subject.definition.all_mentions):
         return
 
     def options(parameter: Parameter) -> Sequence[Value | None]:
@@ -50,14 +54,14 @@ def adam_bindings(failures: Failures) -> Iterator[Binding]:
     def native(x: Array) -> Any:
         return subject.library.array(x, FLOAT32)
 
-    start = _adam_settings(native(np.zeros(3)).requires_grad_(), 0.1)
+    start = _adam_settings(native(np.zeros(3)).requires_grad_(), _RATE)
     for way in ways(failures, options, start, "step"):
         make = partial(_adam, way)
         try:
             with target_code():
                 steps = [
                     subject.library.numpy(
-                        make(native(np.zeros(3)), [*map(native, g)], [0.1] * len(g))
+                        make(native(np.zeros(3)), [*map(native, g)], [_RATE] * len(g))
                     )
                     for g in (_GRADIENTS[:1], [10 * _GRADIENTS[0]], _GRADIENTS)
                 ]
@@ -65,7 +69,6 @@ def adam_bindings(failures: Failures) -> Iterator[Binding]:
             failures.note(way.recipe, error)
             continue
         has_betas = way.takes("betas") or way.takes("beta_2")
-        is_named = says(r"^adam ?w?\b", [subject.definition.name]) or subject.pin.component
         if steps[0].all() and (is_named or (has_betas and _is_adaptive(*steps))):
             taken = [name for name in ("eps", "weight_decay") if way.takes(name)]
             arrays = ["parameter", "gradients", "rates"]
@@ -96,8 +99,8 @@ def _adam(way: Way, parameter: Any, gradients: Any, rates: Any, **given: Any) ->
 
 
 def _is_adaptive(first: Array, of_larger: Array, after_two: Array) -> bool:
-    """Its first step follows the gradient's sign alone. Unlike Lion's, its second does not."""
-    is_signed = np.allclose(first, first[0] * np.sign(_GRADIENTS[0]), rtol=1e-3) and first[0] < 0
+    """Its first step is the rate, against the gradient's sign. Unlike Lion's, its second is not."""
+    is_signed = np.allclose(first, -_RATE * np.sign(_GRADIENTS[0]), rtol=1e-3)
     is_graded = np.ptp(np.abs(after_two - first)) > 1e-3 * np.abs(first[0])
     return bool(is_signed and np.allclose(first, of_larger, rtol=1e-3) and is_graded)
 

@@ -44,8 +44,8 @@ _NAMES: Named = [
 _TABLES = ("table", "cosines", "sines")
 _LAYOUTS = ("batch, heads, length", "batch, length, heads", "batch, length", "length")
 _BATCH, _HEADS, _LENGTH, _D_K = 2, 3, 7, 16
-_LONGEST = 4096
-"""Above the last position of any check."""
+_LONGEST_PROBED, _LONGEST = 32, 4096
+"""The second is above the last position of any check."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class _Use:
     """The code that makes the table, if this applies one."""
     form: str = ""
     """That of its table, if it makes one."""
+    longest: int = _LONGEST_PROBED
 
     def call(self, x: Any, offset: int) -> list[Any]:
         """`x` is (batch, heads, length, d_k). The module is cast as a model's would be."""
@@ -71,7 +72,7 @@ class _Use:
         if self.source:
             values |= self.source.tables(x, offset)
         heads = heads if "heads" in self.layout else 1
-        config = replace(PROBE, heads=heads, d_model=heads * d_k, d_k=d_k, max_length=_LONGEST)
+        config = replace(PROBE, heads=heads, d_model=heads * d_k, d_k=d_k, max_length=self.longest)
         built = self.way.build(config, **values)
         if library.name == "torch" and dtype in ("bfloat16", "float16"):
             # Unlike `to`, these leave a table of complex numbers alone.
@@ -86,7 +87,7 @@ class _Use:
 
     def tables(self, x: Any, offset: int) -> dict[str, Any]:
         """Its own result, cut to the positions of `x`."""
-        length, arrays = x.shape[2], self.call(x, offset)
+        length, arrays = x.shape[2], self.call(x[:, :1], offset)
         if not self._is_told_positions:
             axis = next(
                 axis for axis, size in enumerate(arrays[0].shape) if size > 1 or length == 1
@@ -146,7 +147,9 @@ def rotary_bindings(failures: Failures) -> Iterator[Binding]:
     if subject.library.name == "jax" or not _may_turn(subject):
         return
     for use in itertools.chain(_alone(failures), _with_a_table(failures)):
-        make = with_signature(partial(use.turn), ["x"], ["offset"] * use.takes_offset)
+        source = use.source and replace(use.source, longest=_LONGEST)
+        turn = replace(use, source=source, longest=_LONGEST).turn
+        make = with_signature(partial(turn), ["x"], ["offset"] * use.takes_offset)
         # Scalings that divide by the width less two need more than one pair.
         entry = entry_for(use.way.recipe, "rotary", make, str(use), held={"d_k": [8, 16, 64]})
         yield Binding(entry, use.way.recipe)
@@ -159,6 +162,8 @@ def _may_turn(subject: Subject) -> bool:
 
 def _options(subject: Subject, with_table: bool, parameter: Parameter) -> Sequence[Value | None]:
     named, sizes = suggested(parameter.name, _NAMES), hints.size_roles(parameter.name, "rotary")
+    if parameter.name == "dtype":
+        return [Fixed(subject.library.namespace.float32)]
     if not with_table:
         named = [role for role in named if role not in _TABLES]
     if not is_required(parameter):
@@ -170,7 +175,7 @@ def _options(subject: Subject, with_table: bool, parameter: Parameter) -> Sequen
         return sizes if is_width else usual(subject, parameter)
     sizes = ("length", "max_length") if sizes == ("max_length",) else sizes
     unknown = ["x", *["table"] * with_table, "positions", "d_k", "length"]
-    return named or sizes or usual(subject, parameter) or unknown
+    return named or sizes or [*usual(subject, parameter), *unknown]
 
 
 def _uses(failures: Failures, source: _Use | None) -> Iterator[_Use]:

@@ -23,6 +23,7 @@ from transformer_conformance.binding.lone.ways import (
     ways,
 )
 from transformer_conformance.binding.recipe import Subject, Value
+from transformer_conformance.discovery.kinds import says
 from transformer_conformance.harness.interface import with_signature
 from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.records.dtypes import DTYPES, FLOAT32, Array
@@ -38,6 +39,9 @@ _NAMES: Named = [
     (r"(\w+ )*(logits?|scores?|probs?|probabilities)", ["logits"]),
     (r"(\w+ )*(ids|history|generated|prev\w*|past|seen)( tokens)?|tokens", ["history", None]),
 ]
+_SELECTS = r"max|^exp|sort|top ?k|kth|partition|where|mask|scatter|multinomial|choice|categorical"
+"""Operations without which no token is drawn or removed. Other code is not probed."""
+_MOST_GUESSES = 3
 _TRIED = {"temperature": 0.5, "top_k": 3, "top_p": 0.5, "min_p": 0.3, "repetition_penalty": 2.0}
 """A value at which each setting has an effect."""
 _WORDS, _DRAWS_ONE_BY_ONE, _PROBE_DRAWS = 12, 1500, 400
@@ -130,7 +134,7 @@ class _Sampler:
 
 def sampler_bindings(failures: Failures) -> Iterator[Binding]:
     subject = failures.subject
-    if subject.library.name == "jax":
+    if subject.library.name == "jax" or not says(_SELECTS, subject.definition.all_mentions):
         return
     for way in ways(failures, partial(_options, subject), _TRIED):
         if not _is_complete(way):
@@ -147,7 +151,8 @@ def sampler_bindings(failures: Failures) -> Iterator[Binding]:
 
 def _is_complete(way: Way) -> bool:
     """A penalty needs the history. Without one, only a name shows that an argument is that."""
-    if "logits" not in way.roles.values():
+    guessed = [n for n, r in way.roles.items() if isinstance(r, str) and not suggested(n, _NAMES)]
+    if "logits" not in way.roles.values() or len(guessed) > _MOST_GUESSES:
         return False
     if way.takes("repetition_penalty"):
         return way.takes("history")
@@ -166,7 +171,7 @@ def _options(subject: Subject, parameter: Parameter) -> Sequence[Value | None]:
         return [Fixed(np.random if subject.library.name == "numpy" else None)]
     default = parameter.default
     if is_required(parameter):
-        return usual(subject, parameter) or ["logits", *_TRIED, "history"]
+        return ["logits", *_TRIED, "history", *usual(subject, parameter)]
     if type(default) is float and 0 < default < 10:
         return ["top_p", "min_p", "temperature", "repetition_penalty", None]
     # A default of 1 is more likely the fewest tokens to keep, or the number of samples.
@@ -178,20 +183,27 @@ def _best_form(failures: Failures, way: Way) -> _Sampler | None:
     """A batch, unless its rows come out otherwise than they do alone."""
     name = next(name for name, role in way.roles.items() if role == "logits")
     inputs = [True] if "prob" in name else [False] if "logit" in name else [False, True]
-    running, offs = list[_Sampler](), list(_ways_to_switch_off(way))
-    for shape in _SHAPES:
+    offs = list(_ways_to_switch_off(way))
+
+    running: list[_Sampler] = []
+
+    def plain_as(shape: str) -> _Sampler | None:
         lists = [shape == "one vector", shape != "one vector"][: 1 + way.takes("history")]
-        forms = itertools.product(inputs, lists, offs)
-        found = (_reading(failures, _Sampler(way, shape, *form)) for form in forms)
-        some, every = itertools.tee(filter(None, found))
-        running += filter(None, [next(filter(_is_plain_when_off, some), None) or next(every, None)])
-        if running and (len(running) == 2 or not running[0].is_batched):
-            break
-    if len(running) < 2 or not running[0].is_batched:
+        for form in itertools.product(inputs, lists, offs):
+            if sampler := _reading(failures, _Sampler(way, shape, *form)):
+                running.append(sampler)
+                if _is_plain_when_off(sampler):
+                    return sampler
+        return None
+
+    plain = filter(None, map(plain_as, _SHAPES))
+    if not (first := next(plain, None)):  # It has a fault, or is no sampler.
         return next(iter(running), None)
+    if not first.is_batched or not (single := next((s for s in plain if not s.is_batched), None)):
+        return first
     active = {name: value for name, value in _TRIED.items() if way.takes(name)} | {"top_p": 0.9}
-    together, alone = (sampler.distribution(_STEEP, **active) for sampler in running)
-    return running[0] if running[0].is_near(together, alone) else running[1]
+    together, alone = (sampler.distribution(_STEEP, **active) for sampler in (first, single))
+    return first if first.is_near(together, alone) else single
 
 
 def _reading(failures: Failures, form: _Sampler) -> _Sampler | None:
@@ -211,12 +223,12 @@ def _reading(failures: Failures, form: _Sampler) -> _Sampler | None:
 
 
 def _ways_to_switch_off(way: Way) -> Iterator[dict[str, Any]]:
-    """By its own default, where that is a usual way to say "off". Else by what removes nothing."""
+    """First by its own default, where that is a usual way to say "off"."""
     options = {name: values for name, values in _OFF.items() if way.takes(name)}
     for parameter in way.build(**_TRIED).parameters():
         role = way.roles.get(parameter.name)
         if role in ("top_k", "top_p", "min_p") and parameter.default in (None, 0, -1):
-            options[str(role)] = [parameter.default]
+            options[str(role)] = [parameter.default, *_OFF[str(role)]]
     for values in itertools.product(*options.values()):
         yield dict(zip(options, values, strict=True))
 
@@ -266,6 +278,10 @@ def _has_its_effect(sampler: _Sampler, setting: str) -> bool:
             return kept == kept_if_flat and abs(kept - _TRIED[setting]) <= 1
         case "top_p":
             more = sampler.distribution(_FLAT, top_p=0.8) > 1e-9
+            # Typical sampling keeps a given mass too, and leaves out a token that stands alone.
+            spiked = sampler.distribution(_FLAT + 1.5 * (_RANKS == 0), top_p=0.4)
+            if not _in_rank_order(spiked)[0]:
+                return False
             return kept < kept_if_flat < more.sum(axis=1).min() < _WORDS
         case "min_p":
             return kept < _WORDS / 2 < kept_if_flat == _WORDS
