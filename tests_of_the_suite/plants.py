@@ -313,6 +313,9 @@ PLANTS = {
     "rms-centred": rms("x.pow(2).mean(-1,", "x.var(-1, False,"),
     "rms-sum": rms("x.pow(2).mean(", "x.pow(2).sum("),
     "gate-misplaced": _in("SwiGLU", "modern.py")("value * F.silu(gate)", "F.silu(value * gate)"),
+}
+
+TODAYS_PLANTS = {
     "window-lost-in-decoding": Plant("attention", in_zoo="window lost"),
     "sinks-dropped": Plant("attention", in_zoo="sinks dropped"),
     "sinks-misused": Plant("attention", in_zoo="sinks reversed"),
@@ -361,3 +364,5 @@ PLANTS = {
     "cosine-period-wrong": schedule("whole cosine"),
     "floor-on-top": schedule("floor on top", final_rate=0.1),
 }
+"""Those of the parts that version 1.3 of the spec added."""
+PLANTS |= TODAYS_PLANTS

@@ -1,16 +1,20 @@
-"""The suite's own report card. Run `make report-card`, or name some of: faults, mutants, alarms."""
+"""The suite's own report card. Run `make report-card`, or name some of the parts below."""
 
 import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import ordinary
+import zoo
 from mutants import mutants
-from plants import PLANTS, SPECIMENS
+from plants import PLANTS, SPECIMENS, TODAYS_PLANTS
+from test_lone_parts import CORRECT as LONE_PARTS
+from test_lone_parts import IN_NUMPY
 from transformer_conformance import verify
 from transformer_conformance.records.settings import Settings
 from transformer_conformance.running.runner import Run
@@ -35,6 +39,11 @@ CORRECT = [
         for name in ("LSTMCell", "Encoder", "BahdanauAttention", "Attn", "LuongLocalAttention")
     ),
 ]
+TODAYS_CORRECT = [
+    *(f"lone_parts.py:{name}" for name in LONE_PARTS),
+    *("rotary_attention", "relative_bias", "latent_attention", "balancing_loss", "sampler"),
+]
+"""A name with no file is a component of `zoo`."""
 
 
 def planted(job):
@@ -51,9 +60,9 @@ def planted(job):
     return bool(findings), named, by_allclose
 
 
-def faults(pool):
+def faults(pool, plants):
     for dtype in ("float32", "bfloat16"):
-        names = [name for name in PLANTS if dtype == "float32" or name not in ONLY_IN_FLOAT16]
+        names = [name for name in plants if dtype == "float32" or name not in ONLY_IN_FLOAT16]
         results = dict(
             zip(names, pool.map(planted, [(name, dtype) for name in names]), strict=True)
         )
@@ -95,26 +104,36 @@ def mutation(pool):
 
 def correct(job):
     name, seed = job
-    dtypes = ["float32", "float64"] + ["bfloat16", "float16"] * ("numpy" not in name)
-    (report,) = verify(f"{SPECIMENS / name}", seed=seed, dtypes=dtypes).components
+    in_numpy = "numpy" in name or name.endswith(IN_NUMPY)
+    dtypes = ["float32", "float64"] + ["bfloat16", "float16"] * (not in_numpy)
+    target, components = (f"{SPECIMENS / name}", []) if ":" in name else (zoo.build(), [name])
+    (report,) = verify(target, seed=seed, dtypes=dtypes, components=components).components
     notes = {f"{f.verdict} {f.requirement} in {f.dtype}" for f in report.findings}
     return report.verdict, notes, sum(check.cases for check in report.checks)
 
 
-def alarms(pool):
-    jobs = [(name, seed) for name in CORRECT for seed in SEEDS]
+def alarms(pool, names, seeds):
+    jobs = [(name, seed) for name in names for seed in seeds]
     results = dict(zip(jobs, pool.map(correct, jobs), strict=True))
-    false = [job for job, (verdict, *_) in results.items() if verdict in ("fails", "unverified")]
+    alarming = ("fails", "differs", "unverified")
+    false = [job for job, (verdict, *_) in results.items() if verdict in alarming]
     cases = sum(count for *_, count in results.values())
     print(f"false alarms: {len(false)} in {len(jobs)} runs of {cases:,} cases {false or ''}")
-    for name in CORRECT:
-        notes = Counter(note for seed in SEEDS for note in results[name, seed][1])
+    for name in names:
+        notes = Counter(note for seed in seeds for note in results[name, seed][1])
         print(f"  {name}: {dict(notes) or 'no findings'}")
 
 
+PARTS = {
+    "faults": partial(faults, plants=[name for name in PLANTS if name not in TODAYS_PLANTS]),
+    "todays-faults": partial(faults, plants=TODAYS_PLANTS),
+    "mutants": mutation,
+    "alarms": partial(alarms, names=CORRECT, seeds=SEEDS),
+    "todays-alarms": partial(alarms, names=TODAYS_CORRECT, seeds=SEEDS[:2]),
+}
+
 if __name__ == "__main__":
-    parts = {"faults": faults, "mutants": mutation, "alarms": alarms}
     with ProcessPoolExecutor() as workers:
-        for part in sys.argv[1:] or parts:
-            parts[part](workers)
+        for part in sys.argv[1:] or PARTS:
+            PARTS[part](workers)
             sys.stdout.flush()

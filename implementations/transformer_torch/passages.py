@@ -80,8 +80,8 @@ def _best_choices(parts: Sequence[Sequence[_Scored]], n: int) -> list[tuple[list
     best: list[tuple[list[_Scored], float]] = [([], 0.0)]
     for options in parts:
         longer = []
-        for (taken, total), option in itertools.product(best, options):
-            longer.append(([*taken, option], total + option.score))
+        for taken, total in best:
+            longer += [([*taken, option], total + option.score) for option in options]
         best = heapq.nlargest(n, longer, key=operator.itemgetter(1))
     return best
 

@@ -133,8 +133,8 @@ def parameters(
             return found | extra({"w_c": found["w_c"]}, "attentional_state", "inside")
         case "bahdanau" | "luong":
             found = tables() | part("encoder", "bidirectional_encoder")
-            own = replace(config, architecture=component).of_attention()
-            for name, parameter in parameters("luong_attention", own).items():
+            inner = replace(config, architecture=component).of_attention()
+            for name, parameter in parameters("luong_attention", inner).items():
                 found |= {} if name.endswith("_c") else {f"attention.{name}": parameter}
             fed = 2 * d if component == "bahdanau" else d * config.input_feeding
             for index in range(config.layers):

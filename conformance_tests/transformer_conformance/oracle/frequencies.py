@@ -56,7 +56,8 @@ def _guesses(measured: Array, digits: int) -> Iterator[dict[str, Choice]]:
     ratios = [measured[0] / measured[1], measured[-2] / measured[-1]] if pairs > 1 else []
     found = [rounded(ratio**pairs) for ratio in ratios]
     bases = [base for base in dict.fromkeys([*found, *_USUAL_BASES]) if 1 < base < math.inf]
-    yield from ({"rotary_base": base} for base in bases)
+    for base in bases:
+        yield {"rotary_base": base}
     for scaling in list(VARIANTS["rotary_scaling"].values)[1:]:
         has_ramp = scaling not in ("linear", "ntk")
         if pairs == 1 and scaling != "linear":

@@ -23,7 +23,11 @@ from transformer_spec import Block
 
 _MOST_TRIED = 4
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
-_ROLES = {(1, 1, 1): ("g", "u", "d"), (2, 1): ("gu", "d"), (1, 1): ("1", "2")}
+_ROLES: Mapping[tuple[float, ...], Sequence[str]] = {
+    (1, 1, 1): ("g", "u", "d"),
+    (2, 1): ("gu", "d"),
+    (1, 1): ("1", "2"),
+}
 """Those of a network's matrices, by their relative sizes in order of use."""
 
 
@@ -140,7 +144,7 @@ def _members(shapes: Mapping[str, tuple[int, ...]], used: Sequence[str]) -> list
         count = shapes[stacked[0]][0]
         own = used[used.index(stacked[0]) :]
         return [[n for n in own if shapes[n][0] == count and len(shapes[n]) > 1]] * count
-    places = dict.fromkeys(_NUMBER.sub("{}", name, count=1) for name in used)
+    places = list(dict.fromkeys(_NUMBER.sub("{}", name, count=1) for name in used))
     # The layers of a Sequential have numbers too, but are not all of one shape.
     places = [p for p in places if "{}" in p and shapes.get(p.format(0)) == shapes.get(p.format(1))]
     numbers = itertools.takewhile(lambda n: all(p.format(n) in shapes for p in places), range(999))

@@ -42,7 +42,13 @@ _NAMES: Named = [
 _SELECTS = r"max|^exp|sort|top ?k|kth|partition|where|mask|scatter|multinomial|choice|categorical"
 """Operations without which no token is drawn or removed. Other code is not probed."""
 _MOST_GUESSES = 3
-_TRIED = {"temperature": 0.5, "top_k": 3, "top_p": 0.5, "min_p": 0.3, "repetition_penalty": 2.0}
+_TRIED: Mapping[str, Any] = {
+    "temperature": 0.5,
+    "top_k": 3,
+    "top_p": 0.5,
+    "min_p": 0.3,
+    "repetition_penalty": 2.0,
+}
 """A value at which each setting has an effect."""
 _WORDS, _DRAWS_ONE_BY_ONE, _PROBE_DRAWS = 12, 1500, 400
 _OFF: Mapping[str, Sequence[Any]] = {
