@@ -181,7 +181,7 @@ class Watcher(Listener):
         self.models.note(head, is_trained=True)
         if entry.learns:
             self._modes.trained(entry, head, at)
-        if head.tape and not self._updates.count:
+        if head.tape:
             judge_tying(self.ledger, entry.table, self.tracer.weights.among(head.own_bits))
 
     def _end_loop(self) -> None:

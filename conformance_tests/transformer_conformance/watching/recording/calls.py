@@ -76,10 +76,13 @@ def current_site() -> Site:
     return tuple((frame.f_code, frame.f_lasti) for frame in _frames())
 
 
-def source_line() -> str:
-    """The innermost line of the user's own code that is running, as `train.py:41`."""
-    own = [f for f in _frames() if not f.f_code.co_filename.startswith(_LIBRARIES)]
-    return f"{Path(own[-1].f_code.co_filename).name}:{own[-1].f_lineno}" if own else ""
+def source_line(site: Site = ()) -> str:
+    """The innermost line of the user's own code there, or else right now, as `train.py:41`."""
+    for code, offset in reversed(site or current_site()):
+        if not code.co_filename.startswith(_LIBRARIES):
+            line = next(line for _, end, line in code.co_lines() if offset < end)
+            return f"{Path(code.co_filename).name}:{line}"
+    return ""
 
 
 def current_calls() -> list[Call]:

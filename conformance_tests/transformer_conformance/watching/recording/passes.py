@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from transformer_conformance.watching.recording.calls import Call, Site, Snapshot
+from transformer_conformance.watching.recording.calls import Call, Site, Snapshot, source_line
 from transformer_conformance.watching.recording.tape import Tape
 
 _FEWEST_TOKENS = 8
@@ -33,7 +33,6 @@ class Entry:
     holds_positions: bool
     calls: list[Call]
     site: Site
-    line: str
     chance: Chance
     has_gradients: bool
     in_training_mode: bool
@@ -45,6 +44,12 @@ class Entry:
     """The other integers and booleans in the shape of `ids`, such as masks and positions."""
     is_spent: bool = False
     """Whether a backward pass has been through it."""
+
+    @property
+    def line(self) -> str:
+        """Where the script calls the model."""
+        forwards = [call for call in self.calls if call.is_forward]
+        return source_line(forwards[0].callers if len(forwards) > 1 else self.site)
 
     @property
     def learns(self) -> bool:

@@ -20,7 +20,6 @@ from transformer_conformance.watching.recording.calls import (
     current_calls,
     current_site,
     shared_calls,
-    source_line,
 )
 from transformer_conformance.watching.recording.passes import (
     Chance,
@@ -181,7 +180,6 @@ class Tracer(TorchFunctionMode):
             holds_positions=id(table) in self._position_tables,
             calls=calls,
             site=site,
-            line=source_line(),
             chance=self._chance(table),
             has_gradients=torch.is_grad_enabled(),
             in_training_mode=any(call.module.training for call in calls),

@@ -64,7 +64,6 @@ def judge_learning(
 
 
 def judge_tying(ledger: Ledger, table: Tensor, head_weights: list[Tensor]) -> None:
-    """Before the first update."""
     if not table.requires_grad or table.min() == table.max():
         return
     for weight in head_weights:
