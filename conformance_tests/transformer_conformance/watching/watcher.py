@@ -53,7 +53,9 @@ class Watcher(Listener):
         self._updates = Updates(self.ledger, self.tracer.weights.all)
         self._ends = EndTokens(self.ledger)
         self._loop: Loop | None = None
-        self._feeding, self._returns = 0, 0
+        self._used, self._feeding = 0, 0
+        """The weights of all passes, and of those that were trained."""
+        self._returns = 0
         self._judged_until = max(limit or 0, _JUDGED_UPDATES)
         self._spent: Counter[Site] = Counter()
         self._snapshots: Counter[Site] = Counter()
@@ -126,6 +128,7 @@ class Watcher(Listener):
     def passed(self, entries: list[Entry], head: Product) -> None:
         with self._aside():
             entry = token_entry(entries, head.output.shape[-1])
+            self._used |= head.weight_bits
             step, loop = Step.of(entry, head), self._loop
             continues = bool(step and loop and loop.add(step))
             if step and not continues:
@@ -202,7 +205,8 @@ class Watcher(Listener):
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             with self._aside():
-                self._updates.before_step(optimiser)
+                if self._is_in_use(optimiser):
+                    self._updates.before_step(optimiser)
             return None
 
         def followed() -> Any:
@@ -214,6 +218,14 @@ class Watcher(Listener):
         if len(args) > 1:
             return (args[0], followed, *args[2:]), kwargs
         return args, kwargs | {"closure": followed}
+
+    def _is_in_use(self, optimiser: Optimizer) -> bool:
+        """Before training, a script may step a dummy optimiser, as to plot its schedule."""
+        if self.ledger.seen["training passes"]:
+            return True
+        used = set(map(id, self.tracer.weights.among(self._used)))
+        parameters = (p for group in optimiser.param_groups for p in group["params"])
+        return any(id(p) in used or p.grad is not None for p in parameters)
 
     def _after_step(self, optimiser: Optimizer, args: Any, kwargs: Any) -> None:
         self._stepping.pop()

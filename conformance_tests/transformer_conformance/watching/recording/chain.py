@@ -26,7 +26,8 @@ def links_of(
     entries: list[Entry], head: Product, site_of: Callable[[Any], Site], is_trained: bool
 ) -> list[Link]:
     """Without training, a method around the pass is likely to be a whole decoding loop."""
-    around = shared_calls(head.calls, *(entry.calls for entry in entries))
+    # The earliest sight of a call comes first: later, it may have reassigned its arguments.
+    around = shared_calls(*(entry.calls for entry in entries), head.calls)
     if around and (is_trained or around[-1].is_forward):
         return _detached([Link(around[-1], {})])
     depth, calls = len(around), list[Call]()

@@ -103,7 +103,7 @@ def arrange(head: Product, labels: Tensor) -> Batch | None:
         options = [
             replace(batch, is_axis_certain=not _has_runs_across(batch.tokens.padding))
             for batch in options
-            if batch.tokens.padding
+            if batch.tokens.padding and not batch.tokens.padding.runs.all(1).any()
         ]
         options = [b for b in options if b.is_axis_certain or not b.tokens.is_time_first]
     return options[0] if options else None
@@ -132,11 +132,13 @@ def _arrangements(head: Product, labels: Tensor, entry: Entry) -> list[Batch]:
             positions = matching_rows(states, head.states[shape])
             found[positions[positions != NONE]] = rows[positions != NONE]
         is_read = found.view(shape) != NONE
-        pooled = [view for view in views if len(view.ids) == len(labels)]
+        pooled = [view for view in views if len(view.ids) == len(labels) in leading]
         if pooled := [view for view in pooled if view.arranged(is_read).sum(1).max() <= 1]:
+            # The number of masked tokens may happen to equal the length.
+            is_certain = not pooled[0].is_time_first or bool(is_read.any())
             spread = [rows[:, None].expand_as(view.ids) for view in pooled]
             return [
-                Batch(view, states, own, labels[own], is_pooled=True)
+                Batch(view, states, own, labels[own], is_pooled=True, is_axis_certain=is_certain)
                 for view, own in zip(pooled, spread, strict=True)
             ]
         maps = [found.view(shape)] if is_read.any() else []
