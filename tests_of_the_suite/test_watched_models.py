@@ -115,6 +115,12 @@ def llama():
     return transformers.LlamaForCausalLM(config).eval()
 
 
+def test_the_example_in_the_docs(examples):
+    names = {"model": llama(), "prompt": torch.randint(4, VOCABULARY, (1, 9))}
+    exec(examples("docs/watching.md", "python")[0], names)
+    assert "STEP-1" in passed(names["report"])
+
+
 def test_beams_of_transformers_on_padded_prompts():
     model, ids = llama(), torch.randint(4, VOCABULARY, (2, 9))
     ids[0, :4] = 0

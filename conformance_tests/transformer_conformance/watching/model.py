@@ -8,7 +8,6 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from transformer_conformance.observing.declarations import is_from_transformers
 from transformer_conformance.observing.judging import observe
 from transformer_conformance.records.exceptions import Unverifiable
 from transformer_conformance.records.settings import Settings
@@ -113,7 +112,8 @@ def _observe(
     snapshot, reason = model.entry.snapshot, "it was seen only in steps of decoding"
     with snapshot.restored() if snapshot and not model.is_trained else nullcontext():
         for module, example in examples(model):
-            whole = WholeModel(module, example, is_published=is_from_transformers(module))
+            is_published = type(module).__module__.startswith("transformers.")
+            whole = WholeModel(module, example, is_published)
             try:
                 with _in_full_precision(module, model.entry):
                     entry = TargetModel(model=whole, target=name, name=name)
