@@ -72,6 +72,13 @@ def batch(""",
     LOSS: "Fused.apply(logits, model.head.weight, labels)",
     **TRAINING_ONLY,
 }
+RATE_BY_HAND = {
+    "scheduler = torch.optim.lr_scheduler.LambdaLR(optimiser, share_of_peak)": "",
+    "scheduler.step()": "",
+    "for _ in range(UPDATES):": (
+        f'for n in range(UPDATES):{THEN}optimiser.param_groups[0]["lr"] = 0.01 * share_of_peak(n)'
+    ),
+}
 DRAW = "torch.multinomial(kept, 1)"
 RACE = {DRAW: "(kept / torch.empty_like(kept).exponential_()).argmax(-1, keepdim=True)"}
 GUMBEL = {DRAW: "(kept.log() - (-torch.rand_like(kept).log()).log()).argmax(-1, keepdim=True)"}
@@ -241,6 +248,7 @@ MISTAKES = [
         {"optimiser, share_of_peak": "optimiser, lambda n: 0.01 * share_of_peak(n)"},
     ),
     ("UPD-6", "decay-clock-wrong", {"(step - 100) / 400": "step / 500"}),
+    ("UPD-6", "decay-clock-wrong", {"(step - 100) / 400": "step / 500", **RATE_BY_HAND}),
     ("UPD-6", "scheduler-not-stepped", {"scheduler.step()": ""}),
     (
         "UPD-6",
@@ -369,6 +377,11 @@ LEGITIMATE = {
     "sorted batches": {
         **MASKED_LANGUAGE,
         "[12, *torch.randint(3, 10, (3,)).tolist()]": "[12] * 4 + [11] * 8",
+    },
+    "a rate by hand": RATE_BY_HAND,
+    "a warm-up that overshoots by a step": {
+        "step < 100": "step <= 100",
+        "(step - 100)": "(step - 101)",
     },
     "a run that ends in its warm-up": {"(1 + math.cos(math.pi * (step - 100) / 400)) / 2": "0"},
     "a tracer of its own": {OPTIMISER: f"torch.fx.symbolic_trace(nn.Embedding(4, 4))\n{OPTIMISER}"},

@@ -10,6 +10,7 @@ from script_edits import (
     LEGITIMATE,
     LEGITIMATE_DECODING,
     MISTAKES,
+    RATE_BY_HAND,
     TRAINING_ONLY,
     edited,
 )
@@ -95,6 +96,15 @@ def test_the_report_states_what_was_measured():
         "sampler    temperature 0.8, top-p 0.9",
     } <= set(report.measured)
     assert "peak 0.01 at its step 100;" in str(report)
+
+
+def test_a_rate_function_with_an_effect_is_not_called():
+    counted = {
+        "    if step < 100:": "    calls.append(step)\n    if step < 100:",
+        "= 3\n": "= 3\ncalls = []\n",
+    }
+    report, names = watched(RATE_BY_HAND | counted | TRAINING_ONLY)
+    assert (report.exit_code, names["calls"]) == (0, [0, 1, 2])
 
 
 def test_only_what_differs_can_be_declared_as_meant():

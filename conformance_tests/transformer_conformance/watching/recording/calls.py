@@ -63,17 +63,17 @@ def shared_calls(first: list[Call], *others: list[Call]) -> list[Call]:
     return [same[0] for same in takewhile(lambda calls: all(map(calls[0].is_same, calls)), levels)]
 
 
-def _frames() -> list[FrameType]:
-    frames, frame = [], inspect.currentframe()
+def frames() -> list[FrameType]:
+    found, frame = [], inspect.currentframe()
     while frame:
         if not frame.f_code.co_filename.startswith(_OWN):
-            frames.append(frame)
+            found.append(frame)
         frame = frame.f_back
-    return frames[::-1]
+    return found[::-1]
 
 
 def current_site() -> Site:
-    return tuple((frame.f_code, frame.f_lasti) for frame in _frames())
+    return tuple((frame.f_code, frame.f_lasti) for frame in frames())
 
 
 def source_line(site: Site = ()) -> str:
@@ -89,7 +89,7 @@ def current_calls() -> list[Call]:
     """From the outermost in. Hooks would miss `model.forward(...)`, `encode` and `decode`."""
     calls: list[Call] = []
     site = current_site()
-    for depth, frame in enumerate(_frames()):
+    for depth, frame in enumerate(frames()):
         code = frame.f_code
         if code.co_varnames[:1] != ("self",):
             continue

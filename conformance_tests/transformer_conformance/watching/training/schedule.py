@@ -3,7 +3,9 @@
 import copy
 import gc
 import inspect
+import math
 import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TypeVar
 
@@ -11,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from transformer_conformance.watching.ledger import Ledger
+from transformer_conformance.watching.training.rate_function import arithmetic_functions, rates_from
 
 T = TypeVar("T")
 _MOST_STEPS, _PAST_PEAK = 200_000, 200
@@ -37,6 +40,7 @@ class Schedule:
         self.optimiser, self.rates = optimiser, list[float]()
         self._scheduler = _scheduler_of(optimiser)
         self._copy = _detached(self._scheduler) if self._scheduler else None
+        self._functions = [] if self._scheduler else arithmetic_functions()
         self._clock: list[tuple[int, int]] = []
         """At each update, the scheduler's count, and the passes that the update was made of."""
 
@@ -55,9 +59,13 @@ class Schedule:
             message = f"the rate is 0 in all {len(self.rates)} updates"
             ledger.fails("UPD-6", "scheduler-not-stepped", message, at)
         elif self._copy:
-            self._judge_ahead(ledger, _rates_ahead(self._copy), processes, at)
+            self._judge_ahead(ledger, _past_the_peak(_stepped(self._copy)), processes, at)
+        elif coming := rates_from(self._functions, self.rates):
+            self._judge_ahead(ledger, _past_the_peak(coming), processes, at)
+        elif 0 < self.rates.index(max(self.rates)) < len(self.rates) - 3:
+            self._judge_ahead(ledger, self.rates, processes, at)  # The run itself got that far.
         else:
-            ledger.skip("there is no scheduler to step ahead", "UPD-6")
+            ledger.skip("no schedule was found to step ahead", "UPD-6")
 
     def _judge_ahead(self, ledger: Ledger, rates: list[float], processes: int, at: str) -> None:
         peak = max(rates)
@@ -69,15 +77,14 @@ class Schedule:
         )
         base = max(float(group.get("initial_lr", 0)) for group in self.optimiser.param_groups)
         strides = [(b[0] - a[0], b[1]) for a, b in zip(self._clock, self._clock[1:], strict=False)]
-        falls = [a - b for a, b in zip(rates[top : top + 3], rates[top + 1 :], strict=False)]
-        is_whole = self._clock[0][0] <= 1 and 0 < top < len(rates) - 1
+        is_whole = self._clock and self._clock[0][0] <= 1 and 0 < top < len(rates) - 1
         if is_whole and base < 0.05 and peak < 0.05 * base:
             message = (
                 f"the rate peaks at {peak:.3g}: the schedule's {peak / base:.3g} times {base:g}"
             )
             ledger.differs("UPD-6", "rate-multiplied", message, at)
-        elif top > 2 and len(falls) == 3 and _is_cliff(falls, peak):
-            message = f"the rate drops by {max(falls) / peak:.0%} in the step after the warm-up"
+        elif cliff := _cliff(rates, top):
+            message = f"the rate drops by {cliff:.1%} in the step after the warm-up"
             ledger.differs("UPD-6", "decay-clock-wrong", message, at)
         elif strides and top > _LONG_WARM_UP and not any(stride for stride, _ in strides):
             message = f"the scheduler stands still, {top:,} steps before the end of its warm-up"
@@ -89,13 +96,20 @@ class Schedule:
             ledger.holds("UPD-6")
 
 
-def _is_cliff(falls: list[float], peak: float) -> bool:
-    """One fall that is far steeper than the next. The peak itself may last two steps.
+def _cliff(rates: list[float], top: int) -> float:
+    """The share of the peak that is lost in one step, if the next step loses far less.
 
-    A fall straight to the floor is none: that run ends within its warm-up.
+    A fall straight to the floor is none: that run ends within its warm-up. Nor is a warm-up that
+    overshoots by one step.
     """
-    first, second = falls[:2] if falls[0] > 1e-9 * peak else falls[1:]
-    return first > 0.005 * peak and first > 10 * second > 0
+    falls = [a - b for a, b in zip(rates[top : top + 3], rates[top + 1 :], strict=False)]
+    if top < 3 or len(falls) < 3:
+        return 0
+    peak = rates[top]
+    first, second = falls[:2] if falls[0] > 1e-9 * peak else falls[1:]  # The peak may last a step.
+    is_overshoot = math.isclose(first, peak - rates[top - 1], rel_tol=0.1)
+    is_steep = first > 5e-4 * peak and first > 10 * second > 0
+    return first / peak if is_steep and not is_overshoot else 0
 
 
 def _scheduler_of(optimiser: Optimizer) -> LRScheduler | None:
@@ -125,15 +139,21 @@ def _detached(scheduler: LRScheduler) -> LRScheduler:
     return copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in, **kept})
 
 
-def _rates_ahead(scheduler: LRScheduler) -> list[float]:
-    rates, top = [rate_of(scheduler.optimizer)], 0
-    # Some schedulers refuse to go past their last step, and all warn that nothing was updated.
+def _stepped(scheduler: LRScheduler) -> Iterator[float]:
+    while True:
+        yield rate_of(scheduler.optimizer)
+        scheduler.step()
+
+
+def _past_the_peak(coming: Iterable[float]) -> list[float]:
+    rates, top = list[float](), 0
+    # Some schedules refuse to go past their last step, and schedulers warn that nothing was updated.
     with suppress(ValueError, ArithmeticError, AssertionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        while len(rates) < min(2 * top + _PAST_PEAK, _MOST_STEPS):
-            scheduler.step()
-            rates.append(rate_of(scheduler.optimizer))
-            if top and rates[-1] < rates[top] / 2 and len(rates) > top + 3:
+        for rate in coming:
+            rates.append(rate)
+            top = len(rates) - 1 if rate > rates[top] else top
+            has_fallen = top and rate < rates[top] / 2 and len(rates) > top + 3
+            if has_fallen or len(rates) >= min(2 * top + _PAST_PEAK, _MOST_STEPS):
                 break
-            top = len(rates) - 1 if rates[-1] > rates[top] else top
     return rates
