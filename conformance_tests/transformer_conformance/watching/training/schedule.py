@@ -147,7 +147,7 @@ def _stepped(scheduler: LRScheduler) -> Iterator[float]:
 
 def _past_the_peak(coming: Iterable[float]) -> list[float]:
     rates, top = list[float](), 0
-    # Some schedules refuse to go past their last step, and schedulers warn that nothing was updated.
+    # Some refuse to go past their last step, and a scheduler warns that nothing was updated.
     with suppress(ValueError, ArithmeticError, AssertionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for rate in coming:
