@@ -7,6 +7,7 @@ that it waits to be ended.
 import atexit
 import os
 import pickle
+import shutil
 import sys
 import threading
 import time
@@ -60,6 +61,7 @@ class ProcessWatcher(Watcher):
             command = psutil.Process(self._command)
             while command.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(_POLL_SECONDS)
+        shutil.rmtree(self._own.parent, ignore_errors=True)
         kill_tree(psutil.Process().children(recursive=True))
         psutil.Process().kill()
 

@@ -28,7 +28,7 @@ def arithmetic_functions() -> list[RateFunction]:
         for name in (*frame.f_code.co_names, *frame.f_code.co_varnames)
     ]
     functions = {value: None for value in values if isinstance(value, FunctionType)}
-    return list(filter(_is_arithmetic, functions))
+    return [function for function in functions if _is_arithmetic(function)]
 
 
 def _is_arithmetic(function: FunctionType) -> bool:
