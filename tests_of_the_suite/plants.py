@@ -137,8 +137,8 @@ PLANTS = {
         "past = causal_mask(target.size(1))", "past = causal_mask(target.size(1)).T"
     ),
     "causality-missing": model("memory, past, real", "memory, None, real"),
-    "causality-on-one-path": model(
-        "memory, past, real", "memory, past if torch.is_grad_enabled() else None, real"
+    "causality-on-one-path": decoder(
+        "x, x, x, tgt_mask)", "x, x, x, tgt_mask if torch.is_grad_enabled() else None)"
     ),
     "padding-on-query-axis": model(
         "memory, past, real",

@@ -130,7 +130,7 @@ def test_the_formula_of_the_whole_still_selects_and_excuses_those_of_its_parts()
 
 def test_half_precision_is_tried_unless_a_dtype_is_asked_for():
     edit = "self.places = nn.Parameter(", "self.places = ("
-    report = check("Pictures", *edit, dtypes=[], expect={"position_table": "other"})
+    report = check("Pictures", *edit, dtypes=[], expect={"other_parts": "present"})
     assert (report.verdict, faults(report.components[0])) == ("fragile", {"table-not-cast"})
 
 

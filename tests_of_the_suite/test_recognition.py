@@ -179,3 +179,13 @@ class Scheduled:
         self.inner.param_groups[0]["lr"] = rate
 """
     assert check(text).verdict == "conforms"
+
+
+def test_an_rms_norm_may_have_no_gain(check):
+    report = check("def norm(x):\n    return x * (x.square().mean(-1, True) + 1e-6).rsqrt()")
+    assert (report.verdict, report.components[0].variants) == ("variant", {"norm_gain": "absent"})
+
+
+def test_a_norm_uses_the_gain_that_it_has(check):
+    report = check(PAPER.replace("self.gain * normed", "normed"), "LayerNorm")
+    assert [finding.message for finding in report.components[0].findings] == ["gain is never used"]

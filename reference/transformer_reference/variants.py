@@ -51,7 +51,8 @@ def _replacements(name: str, value: Choice) -> list[Replacement]:
         case "output_projection", _:
             return [("project", lambda ref, paper, w, r, x: paper(w, r, x) if f"w_{r}" in w else x)]
         case "norm_gain", _:
-            return [("layer_norm", lambda ref, paper, w, x: paper({"gain": 1.0, **w}, x))]
+            norms = ("layer_norm", "rms_norm")
+            return [(n, lambda ref, paper, w, x: paper({"gain": 1.0, **w}, x)) for n in norms]
         case "norm_eps", eps:
             return [("deviation", lambda ref, paper, centred: paper(centred, eps))]
         case "norm_bias", _:

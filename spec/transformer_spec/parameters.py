@@ -142,7 +142,7 @@ def parameters(
             last = {"o": (4 * d, 2 * d)} if component == "bahdanau" else {"c": (2 * d, d)}
             return found | projections(s=(d, d), **last)
         case "rms_norm":
-            return {"gain": Parameter((d,))}
+            return {"gain": Parameter((d,), True, ("norm_gain", "absent"))}
         case "gated_feed_forward":
             found = projections(g=(d, config.d_ff), u=(d, config.d_ff), d=(config.d_ff, d))
             biases = {name: parameter for name, parameter in found.items() if name[0] == "b"}
@@ -158,12 +158,12 @@ def parameters(
                 {"sinks": Parameter((config.heads,))}, "attention_sinks", "present"
             )
         case "rotary_decoder":
-            found = tables() | part("decoder_norm", "rms_norm")
+            found = tables() | {"decoder_norm.gain": Parameter((d,))}
             for index in range(config.layers):
                 for name, of in _BRANCHES.items():
                     name = f"decoder.{index}.{name}"
-                    before = part(f"{name}_norm", "rms_norm")
-                    after = part(f"{name}_output_norm", "rms_norm")
+                    before = {f"{name}_norm.gain": Parameter((d,))}
+                    after = {f"{name}_output_norm.gain": Parameter((d,))}
                     if after.keys() <= own.keys():
                         before = extra(before, "block_norms", "sandwich")
                     found |= part(name, of) | before | extra(after, "block_norms", "sandwich")

@@ -57,17 +57,20 @@ class Caller:
             return None
         if pinned := self._pin.layout:
             return self._climb(LAYOUTS[pinned], LENGTHS)
+        # A model with room for few positions takes many short samples, and so seems to run too.
+        exchanged = None
         for lengths in (LENGTHS, *_OTHER_LENGTHS):
-            running = []
-            for layout in (BATCH_FIRST, SEQUENCE_FIRST):
-                if found := self._climb(layout, lengths):
-                    if self._keeps_samples_apart(found):
-                        return found
-                    running.append(found)
+            usual = self._climb(BATCH_FIRST, lengths)
+            if usual and self._keeps_samples_apart(usual):
+                return usual
+            other = self._climb(SEQUENCE_FIRST, lengths)
+            if other and self._keeps_samples_apart(other):
+                return other
+            exchanged = exchanged or other
             lone = (self._climb(layout, lengths) for layout in (ONE_SAMPLE, UNBATCHED))
-            if found := next(iter(running), None) or next(filter(None, lone), None):
+            if found := usual or next(filter(None, lone), None):
                 return found
-        return None
+        return exchanged
 
     def find_at(self, length: int) -> Arguments | None:
         return self._climb(BATCH_FIRST, (length, length), most=1)

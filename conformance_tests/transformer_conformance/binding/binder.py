@@ -339,9 +339,11 @@ class Binder:
                 f"it is written in {min(other)}; NumPy, PyTorch, JAX, Flax and Keras 3 are "
                 "supported"
             )
-        in_torch = "torch" in packages or (
-            "numpy" not in packages and any("torch" in d.all_packages for d in around)
+        source = definition.source
+        beside = {p for d in around for p in d.all_packages} or (
+            {*map(source.package_of, source.binders)} if source else set()
         )
+        in_torch = "torch" in packages or ("numpy" not in packages and "torch" in beside)
         name = "jax" if packages & _ON_JAX else "torch" if in_torch else "numpy"
         try:
             return load_library(name, self._device)

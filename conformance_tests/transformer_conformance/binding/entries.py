@@ -72,6 +72,8 @@ def as_block(
         unmatched = str(mismatch)
     weights, flaw = (None, weights.flaw) if weights and weights.flaw else (weights, "")
     used = set(bench.uses(attempt.call))
+    if weights and component.endswith("_norm") and (idle := sorted(bench.initial.keys() - used)):
+        weights, flaw = None, f"{idle[0]} is never used"
     fields = (attempt.recipe.taken & CONFIG_FIELDS) | {"d_model"}
     fields -= {"vocab_size"} if component == "positional_encoding" else set()
     if weights:

@@ -114,7 +114,7 @@ def _alone(definition: Definition) -> str | None:
         abstract
         or in_an_adapter
         or re.search(_CHORES, name)
-        or re.match(r"def \w+\(\)", definition.code)
+        or (definition.node and not definition.is_class and not definition.takes_input)
     ):
         return None
     if definition.is_class and (recurrent := _recurrent(definition)):

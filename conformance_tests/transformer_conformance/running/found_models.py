@@ -1,7 +1,6 @@
 """A model that was found in a file. The suite built it, so no verdict may rest on a guess."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -76,20 +75,25 @@ class FoundModel(Observed):
             casts = [*filter(None, map(_as_unclaimed, casts))]
         return replace(report, checks=(*report.checks, *casts)), unjudged
 
-    def _drops(self) -> Iterator[CheckResult]:
+    def _drops(self) -> list[CheckResult]:
+        """It is only fragile, since a rate that stays may be that of the attention weights."""
         from transformer_conformance.assembling.laws import still_drops  # It needs PyTorch.
 
+        error = None
         with suppress(Unverifiable, Violation):
             if self.found.assembly.takes_dropout:
                 with (other := self.found.again("no dropout")).scope(), quiet():
                     error = still_drops(other)
-                passed = CheckResult(requirement="DRP-4", dtype="float32", status="passed", cases=1)
-                yield self._broken("DRP-4", error, "float32") if error else passed
+        note = "it may be dropout on the attention weights, which is given its own rate"
+        return [self._broken("GEN-5", error, "float32", note)] if error else []
 
-    def _broken(self, requirement: str, error: Violation, dtype: str) -> CheckResult:
+    def _broken(
+        self, requirement: str, error: Violation, dtype: str, note: str = ""
+    ) -> CheckResult:
         finding = Finding(
             requirement=requirement,
-            verdict="fails",
+            verdict="fragile" if note else "fails",
+            note=note,
             message=error.message,
             dtype=dtype,
             location=self.found.definition.location,

@@ -45,21 +45,23 @@ def part_beside(
 
 
 def model_beside(model: ComponentReport, parts: Sequence[ComponentReport]) -> ComponentReport:
-    """The innermost part that fails for a fault takes the blame. `parts` are innermost first."""
+    """The innermost part that shows a fault takes the blame. `parts` are innermost first."""
     checks = []
     for check in model.checks:
         finding = check.finding
-        if finding and finding.cause and finding.verdict == "fails":
+        if finding and finding.cause and finding.verdict != "differs":
             faults = finding.cause.faults
-            homes = (part.name for part in parts if set(faults) <= _failing(part))
+            homes = (
+                part.name for part in parts if set(faults) <= _faults(_at(finding.verdict, part))
+            )
             if home := next(homes, ""):
                 check = replace(check, finding=replace(finding, cause=Cause(faults, (home,))))
         checks.append(check)
     return replace(model, checks=tuple(checks))
 
 
-def _failing(part: ComponentReport) -> set[str]:
-    return _faults(finding.cause for finding in part.findings if finding.verdict == "fails")
+def _at(verdict: str, part: ComponentReport) -> Iterable[Cause | None]:
+    return (finding.cause for finding in part.findings if finding.verdict in (verdict, "fails"))
 
 
 def _faults(causes: Iterable[Cause | None]) -> set[str]:

@@ -115,7 +115,7 @@ class Run:
         report = task.examine().report
         if not isinstance(task, FoundModel):
             return overlap.part_beside(report, self.models_around(task), self.settings.known)
-        if report.verdict == "fails":
+        if report.findings:
             own = [e for d, e in self._bound.items() if task.found.runs(d)]
             parts = [examination for examination in self.examinations if examination in own]
             self._finish(parts, self.tasks)
