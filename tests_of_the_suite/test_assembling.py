@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from plants import SPECIMENS
+from plants import PAPER, SPECIMENS
 from renaming import anonymised
 from transformer_conformance import verify
 
@@ -140,3 +140,9 @@ def test_names_that_say_nothing_change_no_verdict():
         text = anonymised(text.partition("class FromADictionary")[0].replace("30522", "99"))
         (model,) = check("", text=text, components=["transformer"]).components
         assert model.verdict == verdict
+
+
+def test_the_embedded_inputs_of_two_stacks_are_dropped():
+    edit = "return self.dropout(self.positions(", "return (self.positions("
+    (model,) = check("Transformer", *edit, text=PAPER).components
+    assert (model.verdict, faults(model)) == ("fragile", {"dropout-missing"})

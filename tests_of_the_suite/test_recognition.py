@@ -186,6 +186,6 @@ def test_an_rms_norm_may_have_no_gain(check):
     assert (report.verdict, report.components[0].variants) == ("variant", {"norm_gain": "absent"})
 
 
-def test_a_norm_uses_the_gain_that_it_has(check):
-    report = check(PAPER.replace("self.gain * normed", "normed"), "LayerNorm")
-    assert [finding.message for finding in report.components[0].findings] == ["gain is never used"]
+def test_a_norm_uses_the_parameters_that_it_has(check):
+    report = check(PAPER.replace(" + self.bias", ""), "LayerNorm")
+    assert [finding.message for finding in report.components[0].findings] == ["bias is never used"]

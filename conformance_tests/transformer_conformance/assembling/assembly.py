@@ -47,7 +47,7 @@ class Assembly:
     scope: Scope
     """Its code reads the right globals only within this."""
     is_deep: bool
-    """Whether it is more than one layer: it reads ids or an image, or has a count of layers."""
+    """Whether it is more than one layer: it reads ids or an image, or attends three times."""
     guesses: list[str] = field(default_factory=list)
     """The constructor's arguments whose values came from nowhere in the code."""
     call_guesses: list[str] = field(default_factory=list)
@@ -146,7 +146,7 @@ def _called(
         ", then ".join(how) + (f", with {supplied}" if supplied else ""),
         "; ".join(filter(None, [str(arguments), *steps])),
         scope,
-        kinds != {"vectors"} or any(isinstance(part, nn.ModuleList) for part in model.modules()),
+        bool(sight.flow.lookups or kinds & {"channels", "image"}) or len(sight.products) > 4,
         plan.guesses if plan else [],
         _guessed_in(arguments, masks, subject),
         bool(plan and plan.takes_dropout),

@@ -1,13 +1,14 @@
-"""Two laws that need a second instance, which only a model that the suite has built can give."""
+"""The laws that need another instance or a known rate, as only a model that the suite built has."""
 
 import copy
 
 import torch
 
 from transformer_conformance.assembling.assembly import Assembly
-from transformer_conformance.assembling.probe import same
+from transformer_conformance.assembling.probe import Sight, same
 from transformer_conformance.observing.calls import Call
 from transformer_conformance.observing.subject import Subject
+from transformer_conformance.observing.tracing.graph import ancestors
 from transformer_conformance.records.exceptions import Raised, Violation
 
 
@@ -29,6 +30,18 @@ def cast_breaks(assembly: Assembly, dtype: str) -> Violation | None:
         message = f"cast to {dtype}, it {error.message} ({error.detail})"
         return Violation(message, fault="table-not-cast" if is_stale else "")
     return None
+
+
+def keeps_its_embeddings(assembly: Assembly) -> Violation | None:
+    """The paper's model, of two stacks, drops its embedded inputs as it does its sub-layers."""
+    with (subject := Subject(assembly.model)).on_loan(0):
+        sight = Sight(subject.record(Call.of(assembly.model, assembly.example), training=True))
+    drawn = {node for node in sight.graph.nodes if node.step and node.step.is_random}
+    tokens = {lookup.ids.node.argument for lookup in sight.flow.lookups.values()} - {""}
+    before = ancestors(view.node for view in sight.products[0])
+    if len(tokens) < 2 or not drawn or not drawn.isdisjoint(before):
+        return None
+    return Violation("the embedded input is not dropped in training", fault="dropout-missing")
 
 
 def still_drops(without_dropout: Assembly) -> Violation | None:

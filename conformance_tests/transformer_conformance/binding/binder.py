@@ -170,7 +170,7 @@ class Binder:
             return False
         outcome = self._outcome(definition)
         if isinstance(outcome, Binding):
-            return not (outcome.entry.unmatched or outcome.beyond)
+            return bool(outcome.entry.flaw) or not (outcome.entry.unmatched or outcome.beyond)
         return isinstance(outcome, TargetComponent) and isinstance(outcome.make, Violation)
 
     def _is_in_torch(self, definition: Definition) -> bool:

@@ -76,16 +76,20 @@ class FoundModel(Observed):
         return replace(report, checks=(*report.checks, *casts)), unjudged
 
     def _drops(self) -> list[CheckResult]:
-        """It is only fragile, since a rate that stays may be that of the attention weights."""
-        from transformer_conformance.assembling.laws import still_drops  # It needs PyTorch.
+        from transformer_conformance.assembling import laws  # It needs PyTorch.
 
-        error = None
-        with suppress(Unverifiable, Violation):
-            if self.found.assembly.takes_dropout:
-                with (other := self.found.again("no dropout")).scope(), quiet():
-                    error = still_drops(other)
-        note = "it may be dropout on the attention weights, which is given its own rate"
-        return [self._broken("GEN-5", error, "float32", note)] if error else []
+        results, assembly = [], self.found.assembly
+        with suppress(Unverifiable, Violation), quiet():
+            if assembly.takes_dropout:
+                with assembly.scope():
+                    if error := laws.keeps_its_embeddings(assembly):
+                        note = "many models drop only their sub-layers"
+                        results.append(self._broken("DRP-4", error, "float32", note))
+                with (other := self.found.again("no dropout")).scope():
+                    if error := laws.still_drops(other):
+                        note = "it may be the attention weights, whose rate is their own"
+                        results.append(self._broken("GEN-5", error, "float32", note))
+        return results
 
     def _broken(
         self, requirement: str, error: Violation, dtype: str, note: str = ""
