@@ -1,6 +1,5 @@
 """`tspec vectors` and `tspec diff`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -58,45 +57,39 @@ def vectors(
 
 
 def diff(
-    model: Annotated[
-        str, Argument(help="Weights under the spec's names, a run folder, or file.py:instance.")
+    port: Annotated[
+        str,
+        Argument(help="file.py:instance, hf:NAME, a run folder, or a safetensors file."),
     ],
-    activations: Annotated[Path | None, Argument(help="What the port computed from them.")] = None,
+    original: Annotated[
+        str | None,
+        Argument(help="The model that it was ported from, or the activations of the weights."),
+    ] = None,
+    write: Annotated[
+        Path | None, Option(metavar="FILE", help="Write one model's activations to a new file.")
+    ] = None,
     heads: Annotated[
         int | None, Option(min=1, help="The original's; needed beside a file of weights.")
     ] = None,
     dtype: Annotated[str | None, Option(help="What it computes in, if not the file's.")] = None,
     expect: Expect = None,
 ) -> None:
-    """Name the first sub-layer at which a port departs from the reference, on its own weights."""
-    from transformer_conformance.porting.divergence import compare
-    from transformer_conformance.porting.files import read_arrays
-    from transformer_conformance.porting.live import diff as diff_live
-    from transformer_conformance.records.dtypes import DTYPES
-    from transformer_conformance.records.settings import require_known
-    from transformer_conformance.running.targets import instance_in
+    """Name the first sub-layer at which a port departs from its original, or from the reference."""
+    from transformer_conformance.porting import forms
     from transformer_spec.variants import parse_choices
 
-    declared, path = parse_choices(assignments("expect", expect)), Path(model)
-    if not activations:
-        if dtype or ".py:" not in model:
-            raise InputError("give weights and activations, or a live model alone as file.py:name")
-        found = diff_live(instance_in(*model.rsplit(":", 1)), heads=heads, expect=declared)
-    else:
-        weights = read_arrays(path / "model.safetensors" if path.is_dir() else path)
-        if not (heads := heads or _heads_of_run(path)):
-            raise InputError("the weights do not show the number of heads; give --heads")
-        dumped = read_arrays(activations)
-        kinds = [x.dtype.name for x in dumped.values() if x.dtype.name in DTYPES] or ["float32"]
-        require_known("dtype", [dtype] if dtype else [], DTYPES)
-        coarsest = max(kinds, key=lambda name: DTYPES[name].roundoff)
-        found = compare(weights, dumped, heads, DTYPES[dtype or coarsest], declared, {})
+    declared = parse_choices(assignments("expect", expect))
+    if write:
+        if original or heads or dtype or expect:
+            raise InputError("--write takes one model, the original, and no other option")
+        print(f"wrote {forms.write_activations(port, write)} arrays to {write}")
+        return
+    if original and forms.is_a_model(original):
+        if heads or expect:
+            raise InputError("the original shows its heads and variants; leave those options out")
+        compared = forms.against_the_original(port, original, dtype)
+        print(compared)
+        raise typer.Exit(compared.exit_code)
+    found = forms.against_the_reference(port, original, heads, dtype, declared)
     print(found)
     raise typer.Exit(found.exit_code)
-
-
-def _heads_of_run(path: Path) -> int | None:
-    try:
-        return int(json.loads((path / "config.json").read_bytes())["model"]["heads"])
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return None

@@ -66,9 +66,11 @@ def declares_causal(model: nn.Module, place: Place) -> bool:
 
 
 def judge_configuration(model: Any, architecture: Architecture, ledger: Ledger) -> None:
-    config = model.config.get_text_config()
-    checks = (_tying, _eps, _activation, _rotation, _window)
-    for setting, declared, measured, place in (x for f in checks for x in f(config, architecture)):
+    text = model.config.get_text_config()
+    found = [
+        x for check in (_eps, _activation, _rotation, _window) for x in check(text, architecture)
+    ]
+    for setting, declared, measured, place in (*_tying(model.config, architecture), *found):
         message = f"its configuration has {setting} = {declared}, and it computes with {measured}"
         ledger.breaks("GEN-10", message, place)
     ledger.holds("GEN-10")
@@ -87,7 +89,9 @@ def _tying(config: Any, architecture: Architecture) -> Iterator[Contradiction]:
 
 def _eps(config: Any, architecture: Architecture) -> Iterator[Contradiction]:
     declared = {name: vars(config)[name] for name in _EPS if vars(config).get(name)}
-    for norm in (norm for stack in architecture.stacks.values() for norm in stack.norms):
+    # Norms within a sub-layer, such as those of a latent, often have an eps of their own.
+    stacks = [x for x in architecture.stacks.values() if all(y.has_residual for y in x.sublayers)]
+    for norm in (norm for stack in stacks for norm in stack.norms):
         if declared and not any(math.isclose(norm.eps, x, rel_tol=1e-2) for x in declared.values()):
             yield *next(iter(declared.items())), f"eps {norm.eps:g}", norm.place
 
@@ -126,9 +130,10 @@ def _rotation(config: Any, architecture: Architecture) -> Iterator[Contradiction
     for attention in architecture.anatomy.attentions.values():
         rotary, rotation = attention.rotary, attention.form.rotation
         if rotary and rotation and rotary.base and len(rotation.frequencies) > 2:
-            # A short head may have no pair slow enough for a scaling to touch it.
+            width = 2 * len(rotation.frequencies)
+            powers = 1, width / (width - 1)  # An odd rotated width is rounded up.
             fits = (
-                math.isclose(rotary.base, base, rel_tol=1e-2)
+                any(math.isclose(rotary.base, base**power, rel_tol=1e-2) for power in powers)
                 and math.isclose(rotary.factor, factor, rel_tol=1e-2)
                 for base, factor in wanted
             )

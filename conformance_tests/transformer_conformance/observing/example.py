@@ -100,6 +100,11 @@ class Example:
             if changed:
                 yield Padded(self.call.changed(changed), marks, pad is None)
 
+    def real_positions(self, padded: Padded, name: str) -> Tensor | None:
+        """None if that sequence has no padding."""
+        pads = padded.marks.get(self.axes.length(padded.call, name)) if name else None
+        return None if pads is None else torch.tensor(~pads)
+
     def _at(self, name: str, positions: Array, there: Tensor, elsewhere: Tensor) -> Tensor:
         shape = [-1 if axis in self.axes.positions[name] else 1 for axis in range(there.ndim)]
         return torch.where(
@@ -167,6 +172,16 @@ class Example:
     def _masks_only(self, rows: Mapping[str, int]) -> list[str]:
         """A mask from which positions are counted shares its values with the first positions."""
         return [name for name in rows if is_mask(self.given.tensors[name])]
+
+
+def first_sample(subject: Subject, call: Call) -> Call:
+    """Or the whole call, if the model takes no other number of samples."""
+    one = _axes(subject, call).taken(call, 0, 1)
+    try:
+        subject.run(one)
+    except Raised:
+        return call
+    return one
 
 
 def _hold_the_same(x: Tensor, y: Tensor) -> bool:

@@ -104,12 +104,12 @@ class Observation:
         with self._law("GEN-8"):
             paths.gradients_arrive(outputs, example, self.anatomy)
         if self._has_declarations:
-            self._judge_generating(is_causal)
+            self._judge_generating(sequence, is_causal)
 
     def _last_sequence(self) -> tuple[str, Stack]:
         """The argument that the output's positions stand for, and the stack that reads it."""
         number, contents = (
-            self.architecture.parts.stack_of(self.outputs.node),
+            self.architecture.parts.stack_of(self.outputs.view.node),
             self.example.contents,
         )
         name = next(iter(self._arguments_of(number)), contents[-1] if contents else "")
@@ -193,10 +193,11 @@ class Observation:
         self.ledger.add_news(ledger)
         return architecture
 
-    def _judge_generating(self, is_causal: bool) -> None:
+    def _judge_generating(self, sequence: str, is_causal: bool) -> None:
         outputs, ledger, ids = self.outputs, self.ledger, self.example.call.tensors.get("input_ids")
         with self._law("GEN-5"):
-            generating.back_ends_agree(outputs, (self.padded or self.example).call, ledger)
+            real = self.example.real_positions(self.padded, sequence) if self.padded else None
+            generating.back_ends_agree(outputs, (self.padded or self.example).call, real, ledger)
         if ids is None or not is_causal or not declarations.generates(self.model):
             return
         with self._law("MOD-2"):

@@ -31,7 +31,7 @@ class Subject:
         ]
 
     @contextmanager
-    def on_loan(self, seed: int) -> Iterator[None]:
+    def on_loan(self, seed: int, fills_blanks: bool = True) -> Iterator[None]:
         """In evaluation mode, and with the suite's own arithmetic outside any autocast."""
         with ExitStack() as stack:
             stack.enter_context(seeded(seed))
@@ -43,7 +43,8 @@ class Subject:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             self._remember()
             stack.callback(self._restore)
-            stack.enter_context(self._without_blanks())
+            if fills_blanks:
+                stack.enter_context(self._without_blanks())
             yield
 
     @contextmanager

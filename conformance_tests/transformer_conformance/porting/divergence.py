@@ -31,8 +31,8 @@ _ORIGINS = {
 _COMPARED = "compared with: the spec's reference, run on the port's own weights"
 _LIMIT = (
     "The model that this was ported from was not run. A weight that was loaded wrongly, or an\n"
-    "assumption above that the original does not share, goes unseen: state the original's with\n"
-    "--heads and --expect, and compare the two models' logits."
+    "assumption above that the original does not share, goes unseen. To compare with it:\n"
+    "tspec diff PORT ORIGINAL, such as tspec diff port.py:model hf:NAME"
 )
 
 

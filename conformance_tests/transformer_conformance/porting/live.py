@@ -14,6 +14,7 @@ from transformer_conformance.binding.grouping import Mismatch
 from transformer_conformance.harness.target_code import quiet, target_code
 from transformer_conformance.libraries import load_library
 from transformer_conformance.porting.divergence import IDS, Divergence, compare
+from transformer_conformance.porting.original.result import Comparison
 from transformer_conformance.porting.stages import stages
 from transformer_conformance.records.dtypes import DTYPES, FLOAT32, Array
 from transformer_conformance.records.exceptions import Violation
@@ -22,17 +23,36 @@ from transformer_conformance.running.runner import Run
 from transformer_spec import END, Block, InputError
 from transformer_spec.variants import Choices, parse_choices
 
+_WAY_ON = "compare it with the model that it was ported from: tspec diff PORT ORIGINAL"
+
 
 def diff(
     model: Any,
     *sentences: Sequence[int],
+    original: Any = None,
+    example: object = None,
     heads: int | None = None,
     expect: Mapping[str, object] = {},
-) -> Divergence:
-    """Run `model` beside the reference, on its source and decoder input, or on its only input.
+) -> Divergence | Comparison:
+    """The first stage at which `model` departs from `original`, or else from the reference.
 
-    Without `sentences` it gets made-up ids. Its weights and its mode are left as they are.
+    Beside an original it is called with `example`, and otherwise with `sentences`: its source and
+    decoder input, or its only input. Without either it gets made-up ids. It is left as it is.
     """
+    if original is None:
+        if example is not None:
+            raise InputError("an example goes with original=; without one, give lists of ids")
+        return diff_live(model, sentences, heads, expect)
+    if sentences or heads or expect:
+        raise InputError("beside original=, give only example=; heads and variants are measured")
+    from transformer_conformance.porting.original.comparing import compare_with_original
+
+    return compare_with_original(model, original, example)
+
+
+def diff_live(
+    model: Any, sentences: Sequence[Sequence[int]], heads: int | None, expect: Mapping[str, object]
+) -> Divergence:
     if not hasattr(model, "named_modules") or isinstance(model, type):
         raise InputError(f"a live model is an instance of nn.Module, not {type(model).__name__}")
     counted = {} if heads else {"heads": _heads(model)}
@@ -100,12 +120,12 @@ def _bound(model: Any, heads: int) -> _Opened:
     found = next((e for e in run.examinations if e.entry.name == name), None)
     if not found or not found.entry.adopt:
         why = found and (found.entry.unmatched or found.entry.flaw or found.entry.make)
-        raise InputError(f"cannot bind {name}: {why or run.why_empty}; dump its activations")
+        raise InputError(f"cannot bind {name}: {why or run.why_empty}; {_WAY_ON}")
     choices = found.diagnosis().choices
     try:
         block, norms = found.entry.adopt(model, heads)
     except (Mismatch, Violation) as error:
-        raise InputError(f"cannot bind {name}: {error}; dump its activations") from error
+        raise InputError(f"cannot bind {name}: {error}; {_WAY_ON}") from error
     return block, norms, choices
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from transformer_conformance.observing.calls import Call
 from transformer_conformance.observing.laws.outputs import Outputs, on_the_cpu
 from transformer_conformance.observing.ledger import Ledger
 
@@ -43,14 +44,21 @@ def a_padded_prompt_gives_the_same(outputs: Outputs, ids: Tensor, ledger: Ledger
         ledger.holds("MOD-3")
 
 
-def back_ends_agree(outputs: Outputs, call: Any, ledger: Ledger) -> None:
+def back_ends_agree(outputs: Outputs, call: Call, real: Tensor | None, ledger: Ledger) -> None:
+    """At the `real` positions. What the padding gets is left open."""
+
+    def result() -> Tensor:
+        whole = outputs(call)
+        part = None if real is None else outputs.at_positions(whole, real)
+        return whole if part is None else part
+
     model: Any = outputs.subject.model
-    usual, expected = model.config._attn_implementation, outputs(call)
+    usual, expected = model.config._attn_implementation, result()
     if usual == "eager":
         return
     model.set_attn_implementation("eager")
     try:
-        gap = outputs.gap(outputs(call), expected)
+        gap = outputs.gap(result(), expected)
     finally:
         model.set_attn_implementation(usual)
     if gap:

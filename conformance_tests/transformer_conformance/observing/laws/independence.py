@@ -54,8 +54,7 @@ def padding_is_not_read(
     """
     lengths = {other: example.axes.length(padded.call, other) for other in hidden}
     pads = {other: padded.marks[n] for other, n in lengths.items() if n in padded.marks}
-    own = padded.marks.get(example.axes.length(padded.call, name))
-    real = None if own is None else torch.tensor(~own)
+    real = example.real_positions(padded, name)
 
     def real_part(output: Tensor) -> Tensor:
         part = None if real is None else outputs.at_positions(output, real)

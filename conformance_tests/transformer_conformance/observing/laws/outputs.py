@@ -24,7 +24,7 @@ class Outputs:
         real = [(i, view) for i, view in results if view.node.is_live and view.node.is_real]
         final = [(i, v) for i, v in real if v in cut.outputs or v.node.order >= last_layer]
         self._index, view = max(final or real, key=lambda pair: (pair[1].rows, -pair[0]))
-        self.node = view.node
+        self.view = view
         made_by = [tap for node, tap in cut.taps.items() if node.order <= view.node.order]
         self._is_pooled = view.rows == 1 and not (made_by and made_by[-1].output.rows == view.size)
         self.recorded = on_the_cpu(view.value)

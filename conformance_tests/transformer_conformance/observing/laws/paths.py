@@ -50,7 +50,7 @@ def gradients_arrive(outputs: Outputs, example: Example, anatomy: Anatomy) -> No
     if _is_checkpointed(output):
         ledger.not_run["GEN-8"] = "a reentrant checkpoint hides its layers from autograd.grad"
         return
-    feeding = ancestors([outputs.node], lambda node: node.live_operands)
+    feeding = ancestors([outputs.view.node], lambda node: node.live_operands)
     # The last product has a gradient if the output has, and is often half of the model.
     feeding -= set(list(cut.taps)[-1:]) if cut.lookups else set()
     taps = {

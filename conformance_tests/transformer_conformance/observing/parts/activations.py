@@ -1,7 +1,7 @@
 """Cores that treat each position alone: activations, gates, and what follows the last product."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,8 @@ class Activation:
     place: Place
     limit: float = 0.0
     """Of a cap or a clamp."""
+    columns: Sequence[Tensor] = field(default=(), compare=False)
+    """Those of its inputs that are activated and, under a gate, those that multiply them."""
 
     @property
     def requirement(self) -> str:
@@ -76,7 +78,7 @@ def judge_activation(stretch: Stretch, ledger: Ledger) -> Activation | None:
         found = min(_candidates(stretch, layout), key=lambda a: precise.error(a.formula))
         if precise.matches(found.formula):
             _judge_as_it_runs(found, _sample(stretch, layout, precise=False), ledger)
-            return found
+            return replace(found, columns=layout)
     for layout in _layouts(stretch):
         if _is_elementwise(stretch, layout):
             found = Activation("unknown", len(layout) == 2, stretch.place)

@@ -286,4 +286,5 @@ def _sample(core: Core, form: AttentionForm, precise: bool = True) -> Sample:
 
 def _sample_of(form: AttentionForm, x: torch.Tensor, y: torch.Tensor, dtype: torch.dtype) -> Sample:
     got = y[:, form.columns.output.flatten()].numpy()[form.judged_rows]
+    x = x.clamp(-form.limit, form.limit) if form.limit else x
     return Sample([x.numpy()], got, dtype_of(dtype))

@@ -105,7 +105,6 @@ class AttentionForm:
     def formula(self, ref: Reference, x: Any) -> Any:
         """The rows `judged_rows` of the output, with the columns in the order of the heads."""
         columns, (queries, keys) = self.columns, self.allowed.shape
-        x = np.clip(x, -self.limit, self.limit) if self.limit else x
         query = self._heads(ref, "q", x[:queries], columns.query)
         key = self._heads(ref, "k", x[:keys], columns.key)
         value = self._heads(ref, "v", x[:keys], columns.value)

@@ -33,6 +33,8 @@ class Sublayer:
     """The factor on the stream in that sum."""
     has_residual: bool = False
     is_parallel: bool = False
+    reads_a_norm: bool = False
+    """Whether the stream itself has just been normalised."""
 
     @property
     def requirement(self) -> str:
@@ -112,6 +114,7 @@ class Wiring:
                 sublayer.multiplier = tidy(total[written] / carried, 1e-6)
                 sublayer.carried = tidy(carried, 1e-6)
                 break
+        sublayer.reads_a_norm = sublayer.stream.keys() <= self._entries.keys()
         sublayer.norms = ({"input": norm} if norm else {}) | sublayer.norms
         if norm := self.norm_of(total):
             sublayer.norms["sum"] = norm
@@ -176,7 +179,8 @@ def _fault(sublayer: Sublayer, earlier: Sequence[Sublayer]) -> tuple[str, str]:
         if earlier and earlier[-1].stream and earlier[-1].stream.keys() <= sublayer.total.keys():
             return "residual-stale", "is added to the stream as it was one sub-layer before"
         return "residual-missing", "replaces the stream, and is not added to it"
-    if sublayer.norms:
+    # The norm of the embeddings can serve as the first sub-layer's.
+    if sublayer.norms or (sublayer.reads_a_norm and not earlier):
         return "", ""
     # Its input may be a norm's output. Is that norm the one that follows an earlier sum?
     state = sublayer.stream

@@ -49,6 +49,10 @@ class Cut:
         """Whether a sum reads it or makes it. Other norms lie within a core."""
         return node in self._stream
 
+    def is_shared(self, node: Node) -> bool:
+        """Whether the stream reads it more than once."""
+        return self._stream.get(node, 0) > 1
+
     @property
     def read_by_cores(self) -> list[View]:
         """The states of the stream that a core takes, with no tap in between."""
@@ -67,7 +71,7 @@ class Cut:
                 return self.sources[node]
             if node in self.cores:
                 return self.cores[node].output
-            is_shared = self._stream.get(node, 0) > 1 and node is not view.node
+            is_shared = self.is_shared(node) and node is not view.node
             return node.view if node in self.norms or is_shared else None
 
         return Stretch(view, input_at)

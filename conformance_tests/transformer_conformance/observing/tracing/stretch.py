@@ -163,6 +163,12 @@ def _picked_as_recorded(step: Step, read: Callable[[View], Tensor]) -> Tensor | 
     return x.gather(-1, index.to(x.device))
 
 
+def _grouped_product(rows: Tensor, matrices: Tensor, offs: Tensor, *_: Any, **__: Any) -> Tensor:
+    """PyTorch's own has no float64. `offs` is where each matrix's rows end."""
+    groups = rows.tensor_split(offs.long().cpu()[:-1])
+    return torch.cat([x @ matrix for x, matrix in zip(groups, matrices, strict=True)])
+
+
 class _Run:
     def __init__(self, precise: bool) -> None:
         self.values: dict[Node, Tensor] = {}
@@ -196,7 +202,8 @@ class _Run:
             self.fill(step.results[0].view, picked)
             return
         arguments, keywords = mapped(actual, (step.arguments, step.keywords))
-        results = list(flattened(step.operation(*arguments, **keywords)))
+        operation = _grouped_product if step.name == "_grouped_mm" else step.operation
+        results = list(flattened(operation(*arguments, **keywords)))
         self.values.update({new: copies[old] for old, new in step.writes.items()})
         for index, node in step.results.items():
             if node.is_real or node.value.dtype == torch.bool:
