@@ -172,6 +172,7 @@ PLANTS = [
         ("heads-reshaped", _SPLIT, "x.view(len(x), HEADS, -1, WIDTH // HEADS)"),
         ("mask-fill-zero", "-math.inf", "0"),
         ("causality-missing", ".tril()", ""),
+        ("mask-inverted", "source != 0", "source == 0"),
         ("paths-disagree", ".tril()", ".tril(0 if not torch.is_grad_enabled() else 1)"),
     ),
     *_plants(

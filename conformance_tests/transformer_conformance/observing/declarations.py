@@ -49,7 +49,8 @@ def configured_factors(model: Any) -> list[float]:
     if not is_from_transformers(model):
         return []
     sizes = {size for parameter in model.parameters() for size in parameter.shape}
-    settings = {**vars(model.config), **vars(model.config.get_text_config())}.values()
+    inner = [getattr(model.config, name, None) for name in model.config.sub_configs]
+    settings = [x for config in filter(None, [model.config, *inner]) for x in vars(config).values()]
     reals = [x for x in settings if type(x) is float and 0 < x < math.inf and x != 1]
     wholes = [x for x in settings if type(x) is int and x > 4 and x not in sizes]
     return [*reals, *wholes, *(1 / x for x in reals), *(x**-0.5 for x in wholes)]

@@ -16,6 +16,7 @@ from transformer_conformance.observing.tracing.taps import (
     counts_up,
     follow_the_input,
     is_mask,
+    opposite,
 )
 from transformer_conformance.records.dtypes import Array
 from transformer_conformance.records.exceptions import Raised
@@ -95,7 +96,7 @@ class Example:
                 if length > 4 and (pad is None or pad in self._special.get(name, ())):
                     marks[length] = np.zeros(length, bool)
                     marks[length][slice(-2, None) if length in at_the_end else slice(1, 3)] = True
-                    other = _opposite(x) if pad is None else torch.full_like(x, pad)
+                    other = opposite(x) if pad is None else torch.full_like(x, pad)
                     changed[name] = self._at(name, marks[length], other, x)
             if changed:
                 yield Padded(self.call.changed(changed), marks, pad is None)
@@ -247,14 +248,9 @@ def _usual_value(mask: Tensor, batch_axis: int | None) -> Tensor:
     return (whole if len(whole) else rows).flatten().double().mode().values.to(mask)
 
 
-def _opposite(mask: Tensor) -> Tensor:
-    if mask.is_floating_point() and not mask.any():
-        return torch.full_like(mask, -torch.inf)
-    return (mask == 0).to(mask.dtype)
-
-
 def _compared_with(argument: Node, graph: Graph) -> list[int]:
     """The ids that the model looks for in an argument, such as that of padding."""
     steps = (node.step for node in graph.nodes if argument in node.operands)
-    tests = (step for step in steps if step and step.name in ("eq", "ne"))
-    return list(dict.fromkeys(x for step in tests for x in step.arguments if isinstance(x, int)))
+    tests = (step for step in steps if step and step.name in ("eq", "ne", "gt"))
+    found = ((step.name, x) for step in tests for x in step.arguments if isinstance(x, int))
+    return list(dict.fromkeys(x for name, x in found if name != "gt" or x == 0))

@@ -112,7 +112,8 @@ class Observation:
             self.architecture.parts.stack_of(self.outputs.view.node),
             self.example.contents,
         )
-        name = next(iter(self._arguments_of(number)), contents[-1] if contents else "")
+        is_alone = len(contents) == 1 == len(self.architecture.stacks)
+        name = next(iter(self._arguments_of(number)), contents[0] if is_alone else "")
         return name, self.architecture.stacks[number]
 
     def _arguments_of(self, stack: int, cut: Cut | None = None) -> list[str]:

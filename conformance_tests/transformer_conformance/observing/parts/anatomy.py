@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
+
 from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.activations import (
     Activation,
@@ -23,8 +25,10 @@ from transformer_conformance.observing.parts.norms import Norm, judge_norm
 from transformer_conformance.observing.parts.other_cores import copies_its_values, is_shared_gate
 from transformer_conformance.observing.parts.products import judge_product
 from transformer_conformance.observing.tracing.cutting import Cut
-from transformer_conformance.observing.tracing.graph import Node
+from transformer_conformance.observing.tracing.graph import Node, ancestors
+from transformer_conformance.observing.tracing.norm_search import noise
 from transformer_conformance.observing.tracing.stretch import NotReplayable, Stretch
+from transformer_conformance.observing.tracing.taps import is_mask, opposite
 
 
 class Anatomy:
@@ -94,6 +98,8 @@ class Anatomy:
     def _judge_core(self, node: Node, stretch: Stretch) -> None:
         if experts := judge_experts(stretch, self.cut, self.ledger):
             self.experts[node] = experts
+        elif self._is_attention_once_inverted(node, stretch):
+            self.ledger.breaks("MSK-2", "the mask hides every key", stretch.place, "mask-inverted")
         elif not treats_positions_alone(stretch):
             if stretch.is_routed:
                 self.ledger.cannot_judge("a choice that depends on the values", stretch.place)
@@ -124,6 +130,22 @@ class Anatomy:
             x.shape == states[0].shape and x.equal(states[0]) for x in states
         )
 
+    def _is_attention_once_inverted(self, node: Node, stretch: Stretch) -> bool:
+        """Under a mask that hides every key, the queries have no effect for a probe to read."""
+        uniform = [x for x in stretch.constants if _is_uniform_mask(x)]
+        if not uniform or not _ignores_most_inputs(stretch):
+            return False
+        stored = {mask: mask.value for mask in uniform}
+        for mask in uniform:
+            mask.value = opposite(mask.value)
+        form, is_confirmed = measure_attention(stretch, self.padding)
+        if form and is_confirmed:
+            self.attentions[node] = judge_sound_attention(stretch, form, self.ledger)
+            return True
+        for mask, value in stored.items():
+            mask.value = value
+        return False
+
     def _judge_mixer(self, node: Node, stretch: Stretch) -> None:
         form, is_confirmed = measure_attention(stretch, self.padding)
         if form and form.columns.is_absorbed:
@@ -144,7 +166,23 @@ class Anatomy:
     def _replaying(self, stretch: Stretch) -> Iterator[None]:
         try:
             yield
-        except (NotReplayable, ValueError, IndexError) as error:
+        except (NotReplayable, ValueError, IndexError, RuntimeError) as error:
             self.ledger.cannot_judge(
                 f"a stretch that the probes cannot read ({error})", stretch.place
             )
+
+
+def _is_uniform_mask(node: Node) -> bool:
+    x = node.value
+    is_given = any(source.argument for source in ancestors([node]))
+    return len(x) > 1 and is_given and is_mask(x) and bool((x == x[0]).all())
+
+
+def _ignores_most_inputs(stretch: Stretch) -> bool:
+    inputs = [noise(view).requires_grad_() for view in stretch.inputs]
+    output = stretch(*inputs)
+    if not output.requires_grad:
+        return True
+    gradients = torch.autograd.grad(output, inputs, torch.rand_like(output), materialize_grads=True)
+    idle = torch.cat([~x.nan_to_num().any(0) for x in gradients])
+    return bool(idle.float().mean() > 0.3)

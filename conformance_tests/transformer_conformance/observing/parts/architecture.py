@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from transformer_conformance.observing.ledger import Ledger
 from transformer_conformance.observing.parts.anatomy import Anatomy
 from transformer_conformance.observing.parts.attention import Attention
 from transformer_conformance.observing.parts.embeddings import (
@@ -30,7 +29,7 @@ from transformer_conformance.observing.parts.stacks import Stacks
 from transformer_conformance.observing.parts.sums import Sum, Sums
 from transformer_conformance.observing.parts.wiring import Sublayer, Wiring, judge_wiring
 from transformer_conformance.observing.tracing.graph import Node, Place, View, ancestors
-from transformer_conformance.observing.tracing.taps import Lookup, Tap, counts_up
+from transformer_conformance.observing.tracing.taps import Lookup, counts_up
 
 Declared = Callable[[Place], str]
 """Why the attention at a place is meant to be causal, if anything says so."""
@@ -99,8 +98,7 @@ class Architecture:
             judge_dispatch(experts, firsts, self.ledger)
         for stack in self.stacks.values():
             self._judge_stack(stack, wiring)
-        self._judge_entries(wiring)
-        self._judge_ending()
+        self._judge_entries(wiring, scales_logits=self._judge_ending())
 
     def _judge_stack(self, stack: Stack, wiring: Wiring) -> None:
         sublayers = stack.sublayers
@@ -168,7 +166,7 @@ class Architecture:
         (first, *others), output = stretch.inputs, stretch.output
         return not others and first.rows == output.rows and first.width > output.width
 
-    def _judge_entries(self, wiring: Wiring) -> None:
+    def _judge_entries(self, wiring: Wiring, scales_logits: bool) -> None:
         for number, stack in list(self.stacks.items()):
             node = next((node for node in self.cut.lookups if node.order == number), None)
             if not node or not stack.sublayers:
@@ -183,7 +181,11 @@ class Architecture:
                 stack.positions = "learned positions"
             tokens = max(lookups, key=lambda n: (n not in counting, lookups[n].table.shape[0]))
             is_fixed = stack.positions == "sinusoids"
-            judge_gain(lookups[tokens], state[tokens], is_fixed, tokens.place, self.ledger)
+            if scales_logits and state[tokens] == 1:
+                self.ledger.holds("EMB-1")
+                self.ledger.chooses("embedding_gain", "logits")
+            else:
+                judge_gain(lookups[tokens], state[tokens], is_fixed, tokens.place, self.ledger)
             knows_order = stack.positions or any(x.rotary or x.bias for x in stack.sights)
             is_certain = all(x.is_sound for x in stack.sights) and not self.ledger.unknown_parts
             if stack.sights and is_certain and not knows_order:
@@ -192,8 +194,11 @@ class Architecture:
                     "POS-1", message, tokens.place, "positions-missing", choice=choice
                 )
 
-    def _judge_ending(self) -> None:
-        """The last product, and the factors on what any product reads."""
+    def _judge_ending(self) -> bool:
+        """The last product, and the factors on what any product reads.
+
+        Gives whether the logits are divided by √d_model, as in T5.
+        """
         ledger, taps = self.ledger, list(self.cut.taps.values())
         lookups = list(self.cut.lookups.values())
         head = taps[-1] if taps and lookups else None
@@ -211,30 +216,26 @@ class Architecture:
                 message = f"what a product reads is multiplied by {own:g}"
                 choice = "weight_multiplier", abs(own)
                 ledger.differs("MOD-1", message, view.node.place, choice=choice, constant=own)
-        if factor != 1:
-            _judge_logit_multiplier(factor, taps[-1], ledger)
+        is_root = bool(head and math.isclose(factor, head.input.width**-0.5, rel_tol=1e-2))
+        if head and factor != 1:
+            if not is_root:
+                message = f"the logits are multiplied by {factor:.4g}"
+                choice = "logit_multiplier", abs(factor)
+                ledger.differs("MOD-1", message, head.step.place, choice=choice, constant=factor)
             self.ending.append(f"logits times {factor:.4g}")
         for node, activation in self.anatomy.activations.items():
             if activation.function == "cap" and self.cut.cores[node].output in self.cut.outputs:
                 ledger.chooses("logit_cap", activation.limit)
                 self.ending.append(f"logits capped at {activation.limit:g}")
-        for form in self.anatomy.output_forms.values():
+        for form in dict.fromkeys(self.anatomy.output_forms.values()):
             self.ending.append(f"gives {form.replace('_', '-')}")
             if form == "log_probabilities":
                 ledger.chooses("output_form", form)
+        return is_root
 
     def _is_entry(self, part: Node) -> bool:
         """Vectors that enter a stack may be scaled as embeddings are."""
         return ancestors([part]).isdisjoint(self.anatomy.attentions)
-
-
-def _judge_logit_multiplier(factor: float, head: Tap, ledger: Ledger) -> None:
-    choice = "logit_multiplier", abs(factor)
-    if math.isclose(factor, head.input.width**-0.5, rel_tol=1e-2):  # As in T5.
-        ledger.chooses(*choice)
-    else:
-        message = f"the logits are multiplied by {factor:.4g}"
-        ledger.differs("MOD-1", message, head.step.place, choice=choice, constant=factor)
 
 
 def _are_positions(lookup: Lookup) -> bool:

@@ -34,6 +34,10 @@ class Sight:
 
 def judge_sight(attention: Attention, padding: Padding, ledger: Ledger) -> Sight:
     allowed, place = attention.form.allowed, attention.place
+    marked = padding.get(len(allowed), np.zeros(len(allowed), bool))
+    if marked.any() and allowed[~marked][:, marked].all() and not allowed[:, ~marked].any():
+        ledger.breaks("MSK-2", "each query sees the padding alone", place, "mask-inverted")
+        return Sight("given")
     real = ~_possible_padding(attention, padding)
     if ledger.has_several_samples:
         real[_first_sample(allowed) :] = False
@@ -177,11 +181,13 @@ def _ignores_scores(attention: Attention, rows: Array) -> bool:
 
 
 def _possible_padding(attention: Attention, padding: Padding) -> Array:
-    """What the example marks, and keys at either end that nothing sees, as under given lengths."""
+    """What the example marks, and keys that nothing sees: at either end, or by an argument."""
     allowed = attention.form.allowed
     marked = padding.get(len(allowed), np.zeros(len(allowed), bool))
     if allowed.diagonal().any():
         unseen = _unseen(attention)
+        if _depends_on_arguments(attention):
+            return marked | unseen
         marked = marked | np.minimum.accumulate(unseen) | np.minimum.accumulate(unseen[::-1])[::-1]
     return marked
 

@@ -90,6 +90,12 @@ def is_mask(x: Tensor) -> bool:
     return not x.is_complex() and bool(((x == 0) | (x == 1)).all() or ((x == 0) | (x < -999)).all())
 
 
+def opposite(mask: Tensor) -> Tensor:
+    if mask.is_floating_point() and not mask.any():
+        return torch.full_like(mask, -torch.inf)
+    return (mask == 0).to(mask.dtype)
+
+
 def counts_up(ids: Tensor) -> bool:
     """Whether most of them are one more than the one before, as positions are."""
     return ids.numel() > 1 and bool((ids.flatten().diff() == 1).float().mean() > 0.5)
