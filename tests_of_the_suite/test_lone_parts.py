@@ -78,6 +78,13 @@ def test_a_fault_in_a_lone_part_is_named(name, old, new, fault, tmp_path):
     assert (fault,) in [finding.cause.faults for finding in report.findings if finding.cause]
 
 
+def test_of_two_tables_a_rotation_gets_the_one_that_suits_it(tmp_path):
+    other = "def other(head_dim, length):\n    cos, sin = circle_table(head_dim, length)\n"
+    other += "    order = torch.arange(head_dim) // 2\n    return cos[:, order], sin[:, order]\n"
+    report = examine(tmp_path, "twist", "def restrict(", f"{other}def restrict(")
+    assert (report.verdict, report.variants) == ("variant", TABLE)
+
+
 def test_a_search_with_no_length_penalty_is_judged_in_full(tmp_path):
     report = examine(tmp_path, "beam_search")
     assert (report.variants["fixed_alpha"], report.verdict) == ("0", "fragile")  # For its ties.

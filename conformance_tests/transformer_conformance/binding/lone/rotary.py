@@ -152,7 +152,8 @@ def rotary_bindings(failures: Failures) -> Iterator[Binding]:
         make = with_signature(partial(turn), ["x"], ["offset"] * use.takes_offset)
         # Scalings that divide by the width less two need more than one pair.
         entry = entry_for(use.way.recipe, "rotary", make, str(use), held={"d_k": [8, 16, 64]})
-        yield Binding(entry, use.way.recipe)
+        # Of several tables in the file, one that makes it a true rotation is the one meant.
+        yield Binding(entry, use.way.recipe, bool(use.source) and not _keeps_lengths(use))
 
 
 def _may_turn(subject: Subject) -> bool:
@@ -259,3 +260,10 @@ def _turns(use: _Use) -> bool:
     return bool(
         is_linear and partners.max() == 2 and np.ptp(matrices, axis=0).any() and not is_learned
     )
+
+
+def _keeps_lengths(use: _Use) -> bool:
+    library = use.way.recipe.subject.library
+    x = library.array(np.tile(np.arange(float(_D_K)), (1, 1, _LENGTH, 1)), FLOAT32)
+    lengths = np.linalg.norm(library.numpy(use.turn(x)), axis=-1)
+    return bool(np.allclose(lengths, lengths.mean(), rtol=1e-3))
