@@ -19,6 +19,7 @@ test: .venv/installed
 
 report-card: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python tests_of_the_suite/report_card.py
+	OMP_NUM_THREADS=1 $(BIN)/python tests_of_the_suite/observed_card.py
 
 frameworks: .venv/installed
 	$(BIN)/python -m benchmarks.frameworks

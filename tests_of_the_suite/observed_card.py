@@ -7,6 +7,7 @@ from observed_plants import MODELS, PLANTS, build, is_named, renamed
 from small_transformers import KINDS
 from small_transformers import build as build_small
 from transformer_conformance import verify
+from transformer_spec.adapter import Adapter, WholeModel
 
 
 def plants():
@@ -48,6 +49,11 @@ def _rows(kind, name):
     (judged,) = report.components
     yield from (f"built, {kind}", f"verdict {judged.verdict}")
     yield from {f"{x.verdict} {x.requirement}" for x in judged.findings}
+    if judged.verdict == "differs":
+        published = Adapter("torch")
+        published.models["checkpoint"] = WholeModel(model, example, is_published=True)
+        if verify(published).verdict == "differs":
+            yield "verdict differs, even as under hf:"
     if any(check.requirement == "GEN-5" and check.cases for check in judged.checks):
         yield "laws ran"
     if any("attention" in type(module).__name__.lower() for module in model.modules()):

@@ -112,10 +112,15 @@ def test_verifying_from_python(examples, tmp_path, monkeypatch):
     assert [component.component for component in names["report"].components] == ["attention"]
 
 
+def test_verifying_a_live_model(examples, capsys):
+    exec(examples("docs/observing.md", "python")[0], {})
+    assert "eps is 0.001 here, and 1e-05 in the 5 others" in capsys.readouterr().out
+
+
 @pytest.mark.skipif(not shutil.which("node"), reason="needs node")
 def test_the_port(examples, shell, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    done = shell(examples("docs/porting.md", "sh")[0])
+    done = shell(examples("docs/porting.md", "sh")[1])
     assert (done.returncode, "outputs: conforms" in done.stdout) == (0, True), done.stdout
 
 

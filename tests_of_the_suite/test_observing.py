@@ -144,6 +144,13 @@ def test_pytorchs_own_layers_pass_with_positions_first_and_a_mask_for_each_head(
     assert (report.exit_code, "causal, 2 heads" in report.measured[0]) == (0, True), str(report)
 
 
+def test_a_result_that_is_scaled_to_length_1_passes():
+    model, example = build("gpt")
+    model.forward = lambda ids, whole=model.forward: nn.functional.normalize(whole(ids).mean(1))
+    report = verify(model, example=example)
+    assert report.exit_code == 0, str(report)
+
+
 def test_a_padding_mask_that_is_ignored_is_found():
     model, (ids,) = build("gpt")
     model.forward = lambda ids, real, whole=model.forward: whole(ids)

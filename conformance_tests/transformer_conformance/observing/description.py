@@ -32,7 +32,13 @@ def describe(architecture: Architecture) -> Iterator[str]:
         is_last = stack is stacks[-1]
         words = [*_stack(stack, architecture), *(architecture.ending if is_last else ())]
         crosses = any(sublayer.role == "cross-attention" for sublayer in stack.sublayers)
-        label = "" if len(stacks) == 1 else "decoder: " if crosses else "encoder: "
+        label = (
+            ""
+            if len(stacks) == 1
+            else "decoder: "
+            if crosses or (is_last and stack.is_causal)
+            else "encoder: "
+        )
         yield label + ", ".join(filter(None, words))
     if not stacks:
         parts = [*architecture.anatomy.norms.values(), *architecture.anatomy.activations.values()]
@@ -41,7 +47,10 @@ def describe(architecture: Architecture) -> Iterator[str]:
 
 def _stack(stack: Stack, architecture: Architecture) -> Iterator[str]:
     sublayers, anatomy = stack.sublayers, architecture.anatomy
-    layers = len(stack.sights) or len(sublayers)
+    layers = len(stack.sights)
+    if not layers or architecture.ledger.unknown_parts:  # Some layers may have no attention.
+        totals = {frozenset(x.total) for x in sublayers if not isinstance(x.part, Attention)}
+        layers = max(layers, len(totals))
     yield "1 layer" if layers == 1 else f"{layers} layers"
     if any(sublayer.has_residual for sublayer in sublayers):
         norms = _each(map(str, stack.norms))

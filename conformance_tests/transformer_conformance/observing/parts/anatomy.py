@@ -24,6 +24,7 @@ from transformer_conformance.observing.parts.experts import Experts, judge_exper
 from transformer_conformance.observing.parts.norms import Norm, judge_norm
 from transformer_conformance.observing.parts.other_cores import copies_its_values, is_shared_gate
 from transformer_conformance.observing.parts.products import judge_product
+from transformer_conformance.observing.parts.randomness import judge_randomness
 from transformer_conformance.observing.tracing.cutting import Cut
 from transformer_conformance.observing.tracing.graph import Node, ancestors
 from transformer_conformance.observing.tracing.norm_search import noise
@@ -51,6 +52,10 @@ class Anatomy:
         self._judge_cores(self._judge_core)
         # What a norm does in a part of no known kind cannot be called wrong.
         foreign = {node for core in self.unknown_cores for node in core.bypassed}
+        # A model may scale its result to length 1, as one that embeds sentences does.
+        feeding = ancestors(tap.input.node for tap in self.cut.taps.values() if tap.input.rows > 1)
+        ending = (node for node in self.cut.norms if node not in feeding and self.attentions)
+        foreign |= {node for node in ending if _scales_to_length_1(self.cut.norms[node])}
         for node, stretch in self.cut.norms.items():
             with self._replaying(stretch):
                 if node not in foreign and (norm := judge_norm(stretch, self.ledger)):
@@ -80,16 +85,25 @@ class Anatomy:
         for node, stretch in self.cut.cores.items():
             with self._replaying(stretch):
                 if stretch.is_random:
-                    message = "random numbers are drawn in evaluation mode"
-                    self.ledger.breaks("DRP-1", message, stretch.place, "dropout-in-evaluation")
+                    judge_randomness(stretch, self.ledger)
                 else:
                     judge(node, stretch)
         # A sound layer shows what a faulty one was meant to be, so those come last.
         sound = list(self.attentions.values())
+        unexplained: set[object] = set()
         for node, measured in self._unconfirmed.items():
             stretch = self.cut.cores[node]
+            # The search is slow, and would end alike in every layer that runs the same code.
+            code = tuple((x.place.file, x.place.line, x.view.shape) for x in stretch.nodes)
             with self._replaying(stretch):
-                if found := explain_attention(stretch, measured, sound, self.padding, self.ledger):
+                faults_so_far = sum(bool(x.faults) for x in self.ledger.departures)
+                searches = code not in unexplained
+                found = explain_attention(
+                    stretch, measured, sound, searches, self.padding, self.ledger
+                )
+                if sum(bool(x.faults) for x in self.ledger.departures) == faults_so_far:
+                    unexplained.add(code)
+                if found:
                     self.attentions[node] = found
                 else:
                     self.ledger.cannot_judge("a mixing of positions", stretch.place)
@@ -186,3 +200,8 @@ def _ignores_most_inputs(stretch: Stretch) -> bool:
     gradients = torch.autograd.grad(output, inputs, torch.rand_like(output), materialize_grads=True)
     idle = torch.cat([~x.nan_to_num().any(0) for x in gradients])
     return bool(idle.float().mean() > 0.3)
+
+
+def _scales_to_length_1(norm: Stretch) -> bool:
+    lengths = norm(noise(norm.inputs[0])).norm(dim=1)
+    return not norm.parameters and bool(((lengths - 1).abs() < 1e-3).all())

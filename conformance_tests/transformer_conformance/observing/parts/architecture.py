@@ -24,6 +24,7 @@ from transformer_conformance.observing.parts.masks import (
     judge_stack_masks,
 )
 from transformer_conformance.observing.parts.norms import Norm
+from transformer_conformance.observing.parts.randomness import judge_randomness
 from transformer_conformance.observing.parts.siblings import judge_siblings
 from transformer_conformance.observing.parts.stacks import Stacks
 from transformer_conformance.observing.parts.sums import Sum, Sums
@@ -138,8 +139,7 @@ class Architecture:
             ledger.covers(stretch.parameters)
             self.mixes_outside_attention |= added.is_rearranged and output.node in before_attention
             if stretch.is_random:
-                message = "random numbers are drawn in evaluation mode"
-                ledger.breaks("DRP-1", message, stretch.place, "dropout-in-evaluation")
+                judge_randomness(stretch, ledger)
             elif stretch.is_routed and any(map(self._is_an_experts_output, stretch.inputs)):
                 message, choice = "the experts' outputs have no weights", ("routing", "other")
                 ledger.differs("MOE-1", message, stretch.place, "experts-unweighted", choice=choice)

@@ -123,10 +123,11 @@ def explain_attention(
     stretch: Stretch,
     measured: AttentionForm | None,
     siblings: Sequence[Attention],
+    searches: bool,
     padding: Padding,
     ledger: Ledger,
 ) -> Attention | None:
-    """None if nothing shows that this core is meant to be attention."""
+    """None if nothing shows that it is meant to be attention. `searches` is for a known fault."""
     core = Core(stretch)
     if core(core.zeros()).nan_to_num().any():
         return None  # It has values of its own, such as those of a cache.
@@ -145,7 +146,7 @@ def explain_attention(
         return None  # It has learned numbers that no form explains.
     inputs = _fresh_inputs(core, 1.0)
     got = core(inputs)
-    for likely in likely_forms(core, measured, alike[:1] + alike[-1:], padding):
+    for likely in likely_forms(core, measured, alike[:1] + alike[-1:], padding) if searches else ():
         sample = _sample_of(likely, inputs, got, stretch.table_dtype)
         for fault, form, replacements in mistakes(likely):
             if sample.matches(form.formula, form.reference(*replacements)):

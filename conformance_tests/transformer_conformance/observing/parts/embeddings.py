@@ -108,7 +108,9 @@ def judge_gain(
 
 def judge_tying(head: Tap, lookups: list[Lookup], ledger: Ledger) -> str:
     """Of the last product: tied, untied, or nothing if it gives no score for each token."""
-    tables = [x.table for x in lookups if x.table.shape[0] == head.output.width]
+    # A table of two segments is no vocabulary, even beside a head for two classes.
+    least = min(16, max(x.table.shape[0] for x in lookups))
+    tables = [x.table for x in lookups if least <= x.table.shape[0] == head.output.width]
     if not tables:
         return ""
     if any(table.node.parameters & head.weight.node.parameters for table in tables):

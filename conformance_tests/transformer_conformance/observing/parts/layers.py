@@ -36,7 +36,10 @@ def judge_order(stack: Sequence[Sublayer], stacks: Stacks, wiring: Wiring, ledge
             ledger.breaks("FFN-1", message, place, "activation-missing")
         if last := stacks.anatomy.activations.get(sublayer.written):
             message = f"{last} follows the last product of the {sublayer.role}"
-            if isinstance(part, Attention):
+            if last.is_gated:
+                choice = "other_activation", "present"
+                ledger.differs(sublayer.requirement, message, last.place, choice=choice)
+            elif isinstance(part, Attention):
                 ledger.breaks("MHA-1", message, last.place, "projections-rectified")
             else:
                 ledger.breaks("FFN-1", message, last.place, "activation-last")
@@ -66,7 +69,7 @@ def judge_likeness(
     judge_siblings("the kind of norm", by_kind, ledger, lambda odd, usual: kinds[str(odd)])
     judge_siblings("eps", [(norm.eps, norm.place) for norm in norms], ledger)
     judge_siblings("the gain", [("1 + g" if n.adds_one else "g", n.place) for n in norms], ledger)
-    if not ledger.is_broken("ENC-1", "DEC-1"):
+    if not (ledger.is_broken("ENC-1", "DEC-1") or ledger.unknown_parts):
         wired = [x for x in stack if x.has_residual]
         placements = [(x.placement, x.place) for x in wired]
         judge_siblings("the wiring", placements, ledger, _wiring_fault, ends_may_differ=True)

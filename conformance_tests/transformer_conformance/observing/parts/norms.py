@@ -112,7 +112,7 @@ def judge_norm(stretch: Stretch, ledger: Ledger) -> Norm | None:
                     _report(sample, norm, ledger, fault, *second)
                     ledger.covers(stretch.parameters)
                     return norm
-    if norms and norms[0].axis == -1:
+    if norms and norms[0].axis == -1 and np.abs(sample.got).max() < 1e6:
         _report(sample, plain[0], ledger)
         ledger.covers(stretch.parameters)
         return plain[0]
@@ -145,7 +145,8 @@ def _judge_as_it_runs(
             message = f"on rows near 40,000, {shifted.described(difference)}"
             ledger.breaks("NRM-2", message, norm.place, "variance-one-pass", detail=str(difference))
     if any(len(node.value) == 1 < stretch.inputs[0].width for node in stretch.parameters):
-        ledger.breaks("GEN-7", "a norm's gain or bias is one number", norm.place, "scalar-gain")
+        message, choice = "a norm's gain or bias is one number", ("other_norm", "present")
+        ledger.differs("GEN-7", message, norm.place, "scalar-gain", choice=choice)  # As ScaleNorm.
 
 
 def _report(sample: Sample, norm: Norm, ledger: Ledger, *faults: str) -> None:

@@ -110,10 +110,13 @@ class Stacks:
 
     def _linear_pairs(self) -> Iterable[Sublayer]:
         """A product that widens, and one that narrows again, with nothing in between."""
+        in_cores = {view.node for core in self.cut.cores.values() for view in core.inputs}
         for node, first in self.cut.taps.items():
             second = self.writer(node)
-            if first.input.node in self.anatomy.attentions:
+            if node in in_cores or first.input.node in self.anatomy.attentions:
                 continue
-            if second and first.output.width > first.input.width == second.output.width:
+            if not second or second.input.size != first.output.size:
+                continue
+            if first.output.width > first.input.width == second.output.width:
                 place = second.step.place
                 yield Sublayer("feed-forward", first.input, second.output.node, place, None)

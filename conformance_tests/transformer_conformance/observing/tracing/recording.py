@@ -21,7 +21,7 @@ from transformer_conformance.observing.tracing.graph import (
     flattened,
     mapped,
 )
-from transformer_conformance.observing.tracing.unfused import UnfusedFlexAttention
+from transformer_conformance.observing.tracing.unfused import UnfusedAttention
 
 _PYTORCH = str(Path(torch.__file__).parent)
 _SUITE = str(Path(__file__).parents[2])
@@ -33,7 +33,7 @@ def record(
     """`call` runs `model` on `arguments`, and gives the tensors of its result."""
     recorder = _Recorder(model, arguments)
     try:
-        with torch.no_grad(), _plain_attention(), UnfusedFlexAttention(), recorder:
+        with torch.no_grad(), _plain_attention(), UnfusedAttention(), recorder:
             results = call()
         views = [recorder.view(x) if _key(x) in recorder.current else None for x in results]
     finally:
@@ -107,7 +107,8 @@ class _Recorder(TorchDispatchMode):
         for index, x in enumerate(flattened(result)):
             if isinstance(x, Tensor) and _key(x) not in self.current:
                 step.results[index] = self._add(x, step)
-        step.is_random = torch.Tag.nondeterministic_seeded in operation.tags
+        # Fused kernels have this tag even where their dropout is 0.
+        step.is_random = torch.Tag.nondeterministic_seeded in operation.tags and not _is_fused(step)
         return result
 
     def view(self, x: Tensor) -> View:
@@ -157,3 +158,7 @@ def _written_by(operation: Any, args: Any, kwargs: Any) -> Iterator[Tensor]:
         if declared.alias_info and declared.alias_info.is_write:
             given = args[index] if index < len(args) else kwargs.get(declared.name)
             yield from (x for x in flattened(given) if isinstance(x, Tensor))
+
+
+def _is_fused(step: Step) -> bool:
+    return any(declared.name == "dropout_p" for declared in step.operation._schema.arguments)

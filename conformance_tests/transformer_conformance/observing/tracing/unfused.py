@@ -1,18 +1,22 @@
-"""`flex_attention` in plain operations, since the dispatcher would pass it on as one."""
+"""Fused attention in plain operations, since the dispatcher would pass it on as one."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 
-class UnfusedFlexAttention(TorchFunctionMode):
+class UnfusedAttention(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is getattr(torch.ops.higher_order, "flex_attention", None):
             return _flex_attention(*args)
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            with sdpa_kernel(SDPBackend.MATH):  # The model may have asked for another kernel.
+                return function(*args, **(kwargs or {}))
         return function(*args, **(kwargs or {}))
 
 
