@@ -91,6 +91,7 @@ class Arguments:
         return found
 
     def _array(self, argument: Argument, rng: np.random.Generator) -> np.ndarray[Any, Any]:
+        x: np.ndarray[Any, Any]
         match argument:
             case Mask(form, hides, rows):
                 allowed = argument.allowed(self.length(rows), self.length(hides))
@@ -134,13 +135,14 @@ def sequences_for(model: nn.Module, length: int, sizes: list[int]) -> Iterator[S
     widths = [x.shape[axis] for x in ready if x.ndim == 2 for axis in (1, 0)]
     widths = [*dict.fromkeys(widths)][:_MOST_WIDTHS]
     yield from (Sequence("vectors", length, width) for width in dict.fromkeys(widths + sizes))
-    fixed = [*dict.fromkeys(n for n in sizes if 8 <= n <= 512)]
+    fixed = [*dict.fromkeys(n for n in sizes if 8 <= n <= 384)]
     channels = [part.in_channels for part in convolutions[:1]]
     if any(isinstance(part, nn.Conv1d) for part in convolutions):
         lengths = [length, *(n * stride for n in fixed for stride in (1, 2))]
         yield from (Sequence("channels", n, channels[0]) for n in lengths)
+    colours = [n for n in channels if 0 < n <= 16]
     for side in dict.fromkeys([*fixed, 32, 28, 224]):
-        yield from (Sequence("image", side, n) for n in dict.fromkeys([*channels, 3, 1]))
+        yield from (Sequence("image", side, n) for n in dict.fromkeys([*colours, 3, 1]))
     yield from (Sequence("vectors", n, width) for n in fixed for width in widths[:2])
 
 

@@ -1,6 +1,7 @@
 """The whole PyTorch models of a target: the outermost definitions in which attention runs."""
 
 import ast
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
 WHOLE = ("transformer", "rotary_decoder")
 """The components that are whole models."""
+
+_PRODUCTS = re.compile(r"(?i) @ |mm\(|matmul|einsum|softmax|attention|attn|transformer")
+"""How the libraries spell a product of two activations, or a part that has one."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,8 @@ class Models:
             return
         if not (definition.is_module if definition.is_class else _makes_a_module(definition)):
             return
+        if not _may_attend(definition):
+            return
         if not (subject := self._binder.as_a_model(definition)):
             return
         from transformer_conformance.assembling.assembly import NoModel  # It needs PyTorch.
@@ -102,6 +108,12 @@ class Models:
         name = f"assembling {subject.definition.label}"
         with step(name), quiet(), subject.library.seeded(0):
             return assemble(subject, self._files, change)
+
+
+def _may_attend(definition: Definition) -> bool:
+    """A network of convolutions alone is not worth the search for its input."""
+    codes = (part.code for part in (definition, *definition.uses))
+    return definition.instance is not None or any(map(_PRODUCTS.search, codes))
 
 
 def _makes_a_module(function: Definition) -> bool:

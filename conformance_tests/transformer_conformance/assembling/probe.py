@@ -49,7 +49,7 @@ class Probe:
             with counter:
                 results = self._subject.run(call)
         except Raised as error:
-            trace, places = getattr(error.__cause__, "__traceback__", None), []
+            trace, places = getattr(error.__cause__, "__traceback__", None), list[int]()
             while trace:
                 places, trace = [*places, trace.tb_lasti], trace.tb_next
             if (progress := (counter.finished, *places)) > self._furthest:

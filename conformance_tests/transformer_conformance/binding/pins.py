@@ -45,7 +45,11 @@ class Pin:
     """How the spec's q, k and v are named in its parameters' names."""
 
     def unused(self) -> list[str]:
-        tables = {"arguments": self.arguments, "masks": self.masks, "weights": self.weights}
+        tables: dict[str, Table[Any]] = {
+            "arguments": self.arguments,
+            "masks": self.masks,
+            "weights": self.weights,
+        }
         return [
             f"{key}.{n}" for key, table in tables.items() for n in table if n not in table.taken
         ]

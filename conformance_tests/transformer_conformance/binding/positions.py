@@ -73,7 +73,7 @@ class Way:
 
 def _ways(subject: Subject, built: Built) -> Iterator[Way]:
     own = built.parameters()
-    inputs = {}
+    inputs: dict[str, Any] = {}
     for place, parameter in enumerate(own):
         hinted = hints.size_roles(parameter.name, subject.kind)
         required = parameter.default is parameter.empty

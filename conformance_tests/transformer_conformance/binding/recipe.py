@@ -202,7 +202,9 @@ class Built:
             if not (nearest := subject.nearest(mentioned or own)):
                 return None
             recipe = next(recipes(Subject(nearest, "transformer", subject.library, subject.pin)))
-            return recipe.build(self.sizes.config).module
+            with suppress(Raised):
+                return recipe.build(self.sizes.config).module
+            return recipe.build(PROBE).module  # It refuses these sizes, and has the other settings.
         except Exception:  # Its sizes are all that most code reads from it.
             return None
 

@@ -151,8 +151,9 @@ def _embedding(call: Call, bench: Bench) -> str | None:
         return None
     rows = (table[FIRST_WORD] for table in bench.weights.values() if table.ndim == 2)
     row = next((row for row in rows if row.shape == output.shape[-1:]), None)
-    scaled = row is not None and _correlation(row, output[0, 0]) > 0.999
-    return "embedding" if scaled and not np.allclose(row, output[0, 0], atol=1e-4) else None
+    if row is None or np.allclose(row, output[0, 0], atol=1e-4):
+        return None
+    return "embedding" if _correlation(row, output[0, 0]) > 0.999 else None
 
 
 def _on_states(test: Test) -> Callable[[Failures], str | None]:

@@ -8,6 +8,7 @@ from transformer_conformance.binding import hints
 from transformer_conformance.binding.hints import Fixed
 from transformer_conformance.discovery.missing import Missing
 from transformer_conformance.harness.interface import CONFIG_FIELDS
+from transformer_conformance.records.exceptions import NoSuchSetting
 from transformer_spec import END, PAD, START, Config
 
 _CONSTANTS = {
@@ -92,7 +93,7 @@ class Sizes:
             return own
         if usual := hints.usual_values(name):
             return usual[0].value
-        raise AttributeError(f"the configuration has no {name}")
+        raise NoSuchSetting(f"the configuration has no {name}")
 
     def replaces(self, name: str) -> bool:
         return self.role_of(name) is not None or hints.matches(hints.CONFIG, name)

@@ -19,8 +19,21 @@ _PLAIN = {"math", "cmath", "typing", "functools", "itertools", "collections", "d
 _PLAIN |= {"copy", "enum", "numbers", "operator", "random", "warnings", "logging", "contextlib"}
 _PLAIN |= {"inspect", "types", "re", "builtins", "__future__", ""}
 _BUILT_IN = {"open", "input", "exec", "eval", "exit", "quit", "get_ipython", "__import__"}
-_METHODS = ("save", "dump", "tofile", "to_csv", "write", "from_pretrained", "load_state_dict_from")
-_METHODS += ("memmap", "open_memmap", "init_process_group", "export", "basicConfig", "FileHandler")
+_METHODS = (
+    "save",
+    "dump",
+    "tofile",
+    "to_csv",
+    "write",
+    "from_pretrained",
+    "load_state_dict_from",
+    "memmap",
+    "open_memmap",
+    "init_process_group",
+    "export",
+    "basicConfig",
+    "FileHandler",
+)
 _TRAINING = {"backward", "fit", "hub", "load", "datasets"}
 
 

@@ -16,7 +16,7 @@ False. The call itself has the empty name."""
 
 
 def event(filename: str, function: ast.FunctionDef, argument: str = "", value: str = "") -> Event:
-    first = min(node.lineno for node in (function, *function.decorator_list))
+    first = min([function.lineno, *(node.lineno for node in function.decorator_list)])
     return filename, first, argument, value
 
 

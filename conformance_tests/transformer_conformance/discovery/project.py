@@ -198,7 +198,8 @@ class Source:
 
     def _compiled(self, statement: ast.stmt) -> CodeType:
         flags = __future__.annotations.compiler_flag
-        return compile(ast.Module([statement], []), self.file, "exec", flags)
+        code: CodeType = compile(ast.Module([statement], []), self.file, "exec", flags)
+        return code
 
     def imported_source(self, name: str) -> Source | None:
         """The project's module that `name` means here."""

@@ -34,6 +34,10 @@ class Raised(Violation):
         return isinstance(self.__cause__, SystemExit)
 
 
+class NoSuchSetting(AttributeError):
+    """The code asked the suite's stand-in for its configuration for something that this lacks."""
+
+
 class Uninformative(Exception):
     """The case could not have shown a fault, so it is not counted."""
 

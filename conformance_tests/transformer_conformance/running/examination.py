@@ -22,7 +22,12 @@ from transformer_conformance.harness.trial import Forgiving, Trial
 from transformer_conformance.libraries.base import Library
 from transformer_conformance.oracle.evaluation import Oracle
 from transformer_conformance.records.dtypes import DTYPES, judged_as
-from transformer_conformance.records.exceptions import Raised, Unverifiable, Violation
+from transformer_conformance.records.exceptions import (
+    NoSuchSetting,
+    Raised,
+    Unverifiable,
+    Violation,
+)
 from transformer_conformance.records.settings import PROFILES, Settings
 from transformer_conformance.records.target_component import TargetComponent
 from transformer_conformance.reporting.cause import Cause
@@ -217,8 +222,18 @@ class Examination:
         except Exception as error:
             return error
 
+    def _own_gap(self, violation: Violation) -> str:
+        """A setting that the suite failed to supply is no fault of the code."""
+        if not isinstance(error := violation.__cause__, NoSuchSetting):
+            return ""
+        return f"{error}; pin it among {self.entry.name}.arguments, under [tool.tspec.bind]"
+
     def _cannot_start(self, check: Check, dtype: str | None, violation: Violation) -> CheckResult:
         """It cannot be built, or it ends the process. One check reports that."""
+        if gap := self._own_gap(violation):
+            return CheckResult(
+                requirement=check.requirement, dtype=dtype, status="unverified", reason=gap
+            )
         first = next((job for job in self.jobs() if job[0].is_formula), self.jobs()[0])
         if (check, dtype) != first:
             reason = f"{first[0].requirement} must hold first"
@@ -248,6 +263,8 @@ class Examination:
         kind = Forgiving if crashes or (self.entry.unmatched and self.component.fields) else Trial
         found = self.explore(candidate, check, dtype, Explanation(self._identified), kind=kind)
         example = found.broken or found.excused
+        if example and (gap := self._own_gap(example.violation)):
+            raise Unverifiable(gap)
         status = "broken" if example else "passed" if found.cases else "not run"
         is_main_formula = check.is_formula and dtype == self.main_dtype
         if status == "not run" and is_main_formula and not crashes:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from transformer_conformance.reporting.cause import Cause
-from transformer_conformance.reporting.results import CheckResult, ComponentReport, covers
+from transformer_conformance.reporting.results import CheckResult, ComponentReport, Finding, covers
 
 
 def beside(
@@ -49,19 +49,22 @@ def model_beside(model: ComponentReport, parts: Sequence[ComponentReport]) -> Co
     checks = []
     for check in model.checks:
         finding = check.finding
-        if finding and finding.cause and finding.verdict != "differs":
-            faults = finding.cause.faults
-            homes = (
-                part.name for part in parts if set(faults) <= _faults(_at(finding.verdict, part))
-            )
+        if finding:
+            faults = finding.cause.faults if finding.cause else ()
+            homes = (p.name for p in parts if any(_shows(finding, f) for f in p.findings))
             if home := next(homes, ""):
                 check = replace(check, finding=replace(finding, cause=Cause(faults, (home,))))
         checks.append(check)
     return replace(model, checks=tuple(checks))
 
 
-def _at(verdict: str, part: ComponentReport) -> Iterable[Cause | None]:
-    return (finding.cause for finding in part.findings if finding.verdict in (verdict, "fails"))
+def _shows(of_model: Finding, of_part: Finding) -> bool:
+    """What only differs in both is told in the model, where one line accepts it."""
+    if of_part.verdict != "fails" and not of_part.verdict == of_model.verdict == "fragile":
+        return False
+    if of_model.cause:
+        return bool(_faults([of_model.cause]) & _faults([of_part.cause]))
+    return of_model.requirement == of_part.requirement
 
 
 def _faults(causes: Iterable[Cause | None]) -> set[str]:
