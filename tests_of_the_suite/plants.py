@@ -23,6 +23,8 @@ class Plant:
     file: str = "paper.py"
     variants: Mapping = field(default_factory=dict)
     """For `zoo`: the variants that hold the fault. They are declared."""
+    pinned: str = ""
+    """Its component, where the fault makes it look like something else."""
 
     def text(self):
         text = (SPECIMENS / self.file).read_text()
@@ -37,7 +39,8 @@ class Plant:
             adapter = zoo.build(self.in_zoo, **self.variants)
             return adapter, {"components": [self.name], "expect": self.variants}
         (folder / "model.py").write_text(self.text())
-        return f"{folder / 'model.py'}:{self.name}", {}
+        options = {"bind": {self.name: {"component": self.pinned}}} if self.pinned else {}
+        return f"{folder / 'model.py'}:{self.name}", options
 
 
 def _in(name, file="paper.py"):
@@ -187,7 +190,11 @@ PLANTS = {
         "self.norm_2(y + self.drop(self.transform(y)))",
         "y + self.drop(self.transform(self.norm_2(y)))",
     ),
-    "cross-roles": decoder("look_across(x, memory, memory", "look_across(memory, memory, x"),
+    "cross-roles": Plant(
+        "DecoderLayer",
+        ("look_across(x, memory, memory", "look_across(memory, memory, x"),
+        pinned="decoder_layer",
+    ),
     "memory-unread": decoder("look_across(x, memory, memory, src_mask", "look_across(x, x, x"),
     "activation-missing": feed_forward("torch.relu(", "("),
     "activation-last": feed_forward("self.up(x)))", "self.up(x))).relu()"),

@@ -197,8 +197,9 @@ def _keeps_its_rows(attempt: Attempt, bench: Bench) -> bool:
     if bench.initial or "max_length" not in attempt.recipe.taken:
         return True
     longer = attempt.bench(replace(bench.config, max_length=2 * bench.config.max_length))
-    rows = bench.run(attempt.call)
-    return rows is not None and bench.same(rows, longer.run(attempt.call))
+    rows, of_longer = bench.run(attempt.call), longer.run(attempt.call)
+    # A table that is not cut to the input's length does not run at all when it is longer.
+    return rows is not None and (of_longer is None or bench.same(rows, of_longer))
 
 
 def _at_usual_widths(call: Call) -> Any:

@@ -197,6 +197,8 @@ PADDING = Check(
 
 
 def _empty_rows_attend_to_nothing(trial: Trial) -> None:
+    if trial.oracle.reference.softmax(np.zeros((1, 2)), np.zeros((1, 2), bool)).any():
+        raise Uninformative("a fault that was found first gets such rows wrong too")
     case = trial.case()
     budget = trial.budget(case)
     for path in trial.paths():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
-from transformer_conformance.checks import COMPONENTS
+from transformer_conformance.checks import COMPONENTS, needs
 from transformer_conformance.diagnosis.blame import Blame
 from transformer_conformance.diagnosis.fault_search import Diagnosis
 from transformer_conformance.diagnosis.probes import Explanation
@@ -299,7 +299,8 @@ class Examination:
         formula = next(other for other in self.component.checks if other.is_formula)
         if dtype != self.main_dtype or obstacle != f"{formula.requirement} must hold first":
             return None
-        if not (known := self.diagnosis()).faults:
+        # A fault changes a formula, and not the backward formula that the reference has for it.
+        if needs.gradients in check.needs or not (known := self.diagnosis()).faults:
             return None
         try:
             found = self.explore(candidate, check, dtype, known.explanation(), kind=Forgiving)
