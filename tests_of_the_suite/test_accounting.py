@@ -180,6 +180,7 @@ def test_a_definition_under_a_condition_is_judged_whichever_branch_runs(guard):
         "if True:\n    AXIS = -1\n    WRITE",
         "try:\n    WRITE\n    AXIS = -1\nexcept OSError:\n    pass",
         "def finish(x):\n    WRITE\n    return x",
+        "def finish(length, dim):\n    WRITE\ndef turn(x, table):\n    return x * np.cos(table)",
         "def fit():\n    WRITE\n    return 2\ngain = fit()\ndef predict(x):\n    return gain * x",
     ],
 )

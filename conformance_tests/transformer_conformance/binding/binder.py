@@ -96,6 +96,7 @@ class Binder:
         self._presumed: set[Definition] = set()
         """Those that only their name or their code suggests to be of their kind."""
         self._why_not: dict[Definition, str] = {}
+        self._effects: dict[Definition, str] = {}
 
     def kind(self, definition: Definition) -> str | None:
         """What a pin says, or else what its behaviour shows, or else what its name suggests."""
@@ -143,7 +144,7 @@ class Binder:
         if not pinned and suggested[0] != "transformer":
             if set(suggested) & set(RECURRENT) or self._is_a_part(definition):
                 return None
-            if not suggested[0] and first_effect(definition, _is_setting):
+            if not suggested[0] and self._effect(definition):
                 return None
         return self._subject(definition, "transformer")
 
@@ -203,6 +204,11 @@ class Binder:
         parts += [other for other in self._all if other.name in classes]
         return [*parts, *(inner for part in parts for inner in part.uses)]
 
+    def _effect(self, definition: Definition) -> str:
+        if definition not in self._effects:
+            self._effects[definition] = first_effect(definition, _is_setting)
+        return self._effects[definition]
+
     def _pin(self, definition: Definition) -> Pin:
         return self.pins.get(definition.name, Pin())
 
@@ -218,7 +224,7 @@ class Binder:
         if not suggested and not (definition.takes_input or is_stepped(definition)):
             self._why_not[definition] = "no check ran it"
             return None
-        if not suggested and (effect := first_effect(definition, _is_setting)):
+        if not suggested and (effect := self._effect(definition)):
             self._why_not[definition] = f"it was not tried, since it uses {effect}"
             return None
         shown = None
@@ -304,6 +310,7 @@ class Binder:
         return next((part.beyond for part in parts if part.beyond), "")
 
     def _subject(self, definition: Definition, kind: str) -> Subject:
+        beside = [d for d in self._all if d.file == definition.file and d is not definition]
         return Subject(
             definition,
             kind,
@@ -312,7 +319,7 @@ class Binder:
             parts=partial(self._parts_beside, definition) if kind == ATTENDING else dict,
             configs=[d for d in self._all if d.is_configuration],
             users=[d for d in self.users(definition) if d.is_class or d.takes_input],
-            neighbours=[d for d in self._all if d.file == definition.file and d is not definition],
+            neighbours=[d for d in beside if d.takes_input and not self._effect(d)],
             held=self._held,
             arrangements=self._arrangements,
         )

@@ -26,7 +26,6 @@ from transformer_conformance.binding.lone.ways import (
 )
 from transformer_conformance.binding.pins import Pin
 from transformer_conformance.binding.recipe import PROBE, Subject, Value
-from transformer_conformance.discovery.effects import first_effect
 from transformer_conformance.harness.interface import with_signature
 from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.records.dtypes import DTYPES, FLOAT32, Array
@@ -210,8 +209,6 @@ def _with_a_table(failures: Failures) -> Iterator[_Use]:
     if subject.definition.is_class or not any(use.way.takes("x") for use in _uses(failures, None)):
         return
     for definition in subject.neighbours:
-        if not definition.takes_input or first_effect(definition, lambda name: True):
-            continue
         other = replace(subject, definition=definition, pin=Pin())
         with suppress(Unverifiable):
             sources = (
