@@ -87,3 +87,27 @@ def test_the_balancing_loss_weighs_each_load_by_its_probability(target):
 
 def test_no_single_layer_departs_from_the_others(target):
     target.satisfies("MOD-5")
+
+
+def test_a_kernel_touches_only_its_own_arrays(target):
+    target.satisfies("KER-9")
+
+
+def test_no_result_depends_on_unwritten_memory(target):
+    target.satisfies("KER-10")
+
+
+def test_a_kernel_follows_strides(target):
+    target.satisfies("KER-11")
+
+
+def test_a_result_depends_on_neither_timing_nor_other_calls(target):
+    target.satisfies("KER-12")
+
+
+def test_a_kernel_is_right_across_tiles(target):
+    target.satisfies("KER-13")
+
+
+def test_a_kernel_is_right_past_32768_keys(target):
+    target.satisfies("KER-14")

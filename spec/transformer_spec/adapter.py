@@ -48,7 +48,7 @@ class Adapter:
     """
 
     def __init__(
-        self, library: Literal["numpy", "torch", "jax"], *, dtypes: Sequence[str] = ()
+        self, library: Literal["numpy", "torch", "triton", "jax"], *, dtypes: Sequence[str] = ()
     ) -> None:
         self.library, self.dtypes = library, tuple(dtypes)
         self.components: dict[str, Callable[..., Any]] = {}

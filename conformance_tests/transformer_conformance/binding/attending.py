@@ -94,7 +94,7 @@ def _in_order(failures: Failures, attempt: Attempt, bench: Bench) -> bool:
     told = [n for n in names if n in attempt.subject.pinned or hints.projection_role(n)]
     if len(names) < 2 or len(told) == 2:
         return True
-    alike = np.repeat(bench.draw(1), LENGTH, axis=-2)
+    alike = np.repeat(bench.draw(1), bench.arrays["key"].shape[-2], axis=-2)
     one, other = (
         bench.run(attempt.call, {"key": bench.draw(LENGTH), "value": alike}) for _ in range(2)
     )
@@ -137,7 +137,9 @@ def _plain(attempt: Attempt, bench: Bench) -> Binding:
     roles = map(str, (*attempt.recipe.arguments.values(), *attempt.call.roles.values()))
     output, x = bench.run(masks.call), bench.arrays["query"]
     supplied = any(re.search(r"root_d_k|value=\d", role) for role in roles)
-    wrong = supplied and (output is None or not np.allclose(output, attention(x, x, x), atol=1e-3))
+    wrong = supplied and (
+        output is None or not np.allclose(output, attention(x, x, x), atol=bench.slack)
+    )
     crosses = bench.run(masks.call, {"key": bench.draw(LENGTH + 1)}) is not None
     return Binding(entry, attempt.recipe, wrong + (not crosses), _encodings(masks), beyond)
 
@@ -149,7 +151,7 @@ def _is_scaled_by_callers(attempt: Attempt, bench: Bench, call: Call) -> bool:
     return (
         bool(attempt.subject.users)
         and output is not None
-        and np.allclose(output, unscaled, atol=1e-3)
+        and np.allclose(output, unscaled, atol=bench.slack)
     )
 
 

@@ -25,6 +25,8 @@ class Bench:
         self.built, self.library, self.config = built, built.library, built.sizes.config
         self.dtype = DTYPES[self.library.dtypes[0]]
         self.inputs, self.rng = inputs, np.random.default_rng(0)
+        self.slack = max(1e-3, 16 * self.dtype.roundoff)
+        """How far a right output of about 1 may be off."""
         self.cross = False
         """Whether the key is another sequence than the query."""
         self.arrays = {"query": self.draw(LENGTH), "key": self.draw(LENGTH)}
@@ -42,6 +44,8 @@ class Bench:
         if self.inputs == "ids":
             return self.rng.integers(FIRST_WORD, config.vocab_size, (BATCH, length))
         if self.inputs == "heads":
+            if length == LENGTH:  # A kernel may take only whole tiles.
+                length = self.built.recipe.subject.held.get("length", [LENGTH])[0]
             return self.rng.standard_normal((BATCH, PROBE.heads, length, config.d_k))
         x = self.rng.standard_normal((BATCH, length, config.d_model))
         # A feature that all positions share, behind a norm too, tells keys from queries.
@@ -115,7 +119,9 @@ class Bench:
         """(batch, queries): where two outputs differ by more than rounding."""
         if after is None or after.shape != before.shape:
             return np.ones((BATCH, LENGTH), bool)
-        gap = ~(np.abs(after - before) <= _NOISE * np.abs(before).max())
+        gap = ~(
+            np.abs(after - before) <= max(_NOISE, 2 * self.dtype.roundoff) * np.abs(before).max()
+        )
         moved: Array = gap.any(axis=(1, 3)) if self.inputs == "heads" else gap.any(axis=-1)
         return moved
 

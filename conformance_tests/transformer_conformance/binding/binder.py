@@ -31,6 +31,11 @@ from transformer_conformance.binding.softmax import bind_softmax
 from transformer_conformance.binding.unbound import unbound
 from transformer_conformance.discovery.definitions import Definition
 from transformer_conformance.discovery.effects import first_effect
+from transformer_conformance.discovery.kernels import (
+    is_autograd_function,
+    kernel_tools,
+    part_of_a_kernel,
+)
 from transformer_conformance.discovery.kinds import (
     ALIGNING,
     ATTENDING,
@@ -95,6 +100,7 @@ class Binder:
         self._outcomes: dict[Definition, Binding | TargetComponent | str] = {}
         self._presumed: set[Definition] = set()
         """Those that only their name or their code suggests to be of their kind."""
+        self._kernels: dict[tuple[Definition, str], Subject] = {}
         self._why_not: dict[Definition, str] = {}
         self._effects: dict[Definition, str] = {}
 
@@ -138,7 +144,7 @@ class Binder:
         pinned = self._pin(definition).component
         if KIND_OF.get(pinned or "", pinned) not in (None, "transformer"):
             return None
-        if not self._is_in_torch(definition):
+        if not self._is_in_torch(definition) or is_autograd_function(definition):
             return None
         suggested = [suggested_kind(d, self._all) for d in (definition, *definition.uses)]
         if not pinned and suggested[0] != "transformer":
@@ -218,6 +224,9 @@ class Binder:
     def _find_kind(self, definition: Definition) -> str | None:
         if pinned := self._pin(definition).component:
             return None if pinned == SKIP else KIND_OF.get(pinned, pinned)
+        if reason := part_of_a_kernel(definition, self.users(definition)):
+            self._why_not[definition] = reason
+            return None
         suggested = suggested_kind(definition, self._all)
         if suggested and suggested not in RECOGNISED:
             return suggested
@@ -259,13 +268,15 @@ class Binder:
         if kind not in _BINDERS:
             raise InputError(f"{definition.name}: a {kind} is checked only through an adapter")
         try:
+            with step(definition.label), quiet():
+                subject = self._subject(definition, kind)
             subject = replace(
-                self._subject(definition, kind),
+                subject,
                 presumed=definition in self._presumed,
                 beyond=self._beyond(definition, kind),
             )
             with step(definition.label), quiet(), subject.library.seeded(0):
-                return _BINDERS[kind](subject)
+                return subject.finished(_BINDERS[kind](subject))
         except NoComponent as reason:
             return str(reason)
         except InputError:
@@ -279,7 +290,7 @@ class Binder:
             return WITHIN_A_MODEL
         if kind == "transformer":
             whole = self._covering(definition)
-        elif kind in ("bleu", "beam_search"):
+        elif kind in ("bleu", "beam_search") or is_autograd_function(definition):
             callers = self._bound(self._of_kind(kind, self.users(definition)))
             whole = next((binding.entry.name for binding in callers), "")
         else:
@@ -301,7 +312,7 @@ class Binder:
 
     def _beyond(self, definition: Definition, kind: str) -> str:
         """A part of it that the paper's layers and model have no place for."""
-        if kind not in (ATTENDING, "transformer"):
+        if kind not in (ATTENDING, "transformer") or kernel_tools(definition) is not None:
             return ""
         if norms := self._of_kind("rms_norm", definition.uses):
             return f"{norms[0].name}, an RMS norm"
@@ -310,6 +321,16 @@ class Binder:
         return next((part.beyond for part in parts if part.beyond), "")
 
     def _subject(self, definition: Definition, kind: str) -> Subject:
+        subject, tools = self._plain_subject(definition, kind), kernel_tools(definition)
+        if tools is None or kind == "transformer":
+            return subject
+        if (definition, kind) not in self._kernels:
+            from transformer_conformance.binding.kernels import as_kernel  # It imports PyTorch.
+
+            self._kernels[definition, kind] = as_kernel(subject, tools, self._device)
+        return self._kernels[definition, kind]
+
+    def _plain_subject(self, definition: Definition, kind: str) -> Subject:
         beside = [d for d in self._all if d.file == definition.file and d is not definition]
         return Subject(
             definition,

@@ -1,6 +1,5 @@
 """Handing an attempt to the suite, with all that is still in doubt about it."""
 
-import opcode
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,7 +17,7 @@ from transformer_conformance.binding.weights import Weights, probe_config
 from transformer_conformance.discovery.kinds import says
 from transformer_conformance.harness.interface import CONFIG_FIELDS, with_signature
 from transformer_conformance.records.dtypes import Array
-from transformer_conformance.records.exceptions import Raised, Uninformative
+from transformer_conformance.records.exceptions import Raised, Uninformative, was_raised_on_purpose
 from transformer_conformance.records.target_component import TargetComponent
 from transformer_spec import Block, Config
 from transformer_spec.variants import Choice
@@ -194,12 +193,7 @@ def refusals() -> Iterator[None]:
     try:
         yield
     except Raised as error:
-        trace = error.__cause__.__traceback__ if error.__cause__ else None
-        while trace and trace.tb_next:
-            trace = trace.tb_next
-        raising = (
-            trace and trace.tb_frame.f_code.co_code[trace.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
-        )
-        if raising and isinstance(error.__cause__, AssertionError | ValueError):
+        cause = error.__cause__
+        if isinstance(cause, AssertionError | ValueError) and was_raised_on_purpose(cause):
             raise Uninformative(f"it refuses such cases: {error.__cause__}") from error
         raise

@@ -193,4 +193,8 @@ def _is_sound(bench: Bench, call: Call, mixes: bool) -> bool:
         return True
     # The weights are normalised over this layout's keys, and those are no heads.
     ones = bench.run(call, {"value": np.ones_like(bench.arrays["key"])})
-    return moved.sum() >= LENGTH - 1 and ones is not None and bool(np.allclose(ones, 1, atol=1e-3))
+    return (
+        moved.sum() >= LENGTH - 1
+        and ones is not None
+        and bool(np.allclose(ones, 1, atol=bench.slack))
+    )

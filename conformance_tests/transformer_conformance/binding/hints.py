@@ -157,7 +157,7 @@ _REQUIRED: list[tuple[str, tuple[Any, ...]]] = [
     ),
 ]
 CONFIG = r"(.* )?(config|cfg|conf|args|opts?|options|hp|hps|h ?params|hyper ?param\w*|params)"
-_SCALE = r"temperature|scal(e|ing)( factor)?"
+_SCALE = r"temperature|((soft ?max|sm) )?scal(e|ing)( factor)?"
 
 
 def matches(pattern: str, name: str) -> bool:

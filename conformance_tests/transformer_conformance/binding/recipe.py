@@ -78,6 +78,10 @@ class Subject:
             raise Unverifiable(loaded.reason)
         return loaded
 
+    def finished(self, binding: Any) -> Any:
+        """Its `Binding`, with whatever only this sort of subject can add."""
+        return binding
+
     def nearest(self, others: Sequence[Definition]) -> Definition | None:
         return min(others, key=_distance(self.definition), default=None)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from transformer_conformance.checks import (
+    buffers,
     dropout,
     general,
     kernel,
@@ -219,6 +220,7 @@ COMPONENTS = [
             Check("ATT-3", _refuses_stray_values, [UNMASKED], effort=0.25),
             *_SHARED,
             *kernel.CHECKS,
+            *buffers.OF_ATTENTION,
         ],
     ),
     Component(

@@ -14,7 +14,8 @@ MASKS = takes("mask", "key_mask", "float_mask", "memory_mask")
 
 
 def gradients(candidate: Candidate, choices: Choices) -> str | None:
-    return None if candidate.library.differentiable else "its library has no gradients"
+    reason = getattr(candidate.library, "why_no_gradients", "its library has no gradients")
+    return None if candidate.library.differentiable else reason
 
 
 def causality(candidate: Candidate, choices: Choices) -> str | None:

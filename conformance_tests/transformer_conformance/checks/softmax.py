@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from transformer_conformance.checks import general, masking, needs
+from transformer_conformance.checks import buffers, general, masking, needs
 from transformer_conformance.harness.component import Check, Component
 from transformer_conformance.harness.draw import DISTINCT, Regime
 from transformer_conformance.harness.masks import Masking
@@ -130,6 +130,7 @@ COMPONENTS = [
             general.gradients(DISTINCT, VARIED, general.STRIDED),
             masking.EMPTY_ROWS,
             replace(masking.INFINITE_FILL, test=_mask_holds_against_any_score, effort=3),
+            *buffers.LAWS,
         ],
     )
 ]

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 
 from transformer_conformance.discovery.definitions import Definition
+from transformer_conformance.discovery.kernels import is_jitted
 from transformer_conformance.discovery.project import Source
 from transformer_conformance.discovery.statements import ENTRY_POINTS
 
 _COMPUTING = {"torch", "numpy", "scipy", "jax", "flax", "keras", "einops", "opt_einsum", "einx"}
-_COMPUTING |= {"jaxtyping", "beartype", "transformers", "typing_extensions", "packaging"}
+_COMPUTING |= {"jaxtyping", "beartype", "transformers", "typing_extensions", "packaging", "triton"}
 _PLAIN = {"math", "cmath", "typing", "functools", "itertools", "collections", "dataclasses", "abc"}
 _PLAIN |= {"copy", "enum", "numbers", "operator", "random", "warnings", "logging", "contextlib"}
 _PLAIN |= {"inspect", "types", "re", "builtins", "__future__", ""}
@@ -48,6 +49,8 @@ def first_effect(definition: Definition, is_replaced: Callable[[str], bool]) -> 
         return next(filter(None, [*map(_of_package, sorted(packages)), *map(_of_node, nodes)]), "")
     queue: list[tuple[Source, ast.stmt]] = [(definition.source, definition.node)]
     for source, statement in queue:
+        if is_jitted(source, statement):
+            continue
         for node in _reached(statement):
             if effect := _of_node(node):
                 return effect
@@ -104,7 +107,7 @@ def _of_node(node: ast.AST) -> str:
         return node.id
     if isinstance(node, ast.Attribute | ast.alias):
         name = node.attr if isinstance(node, ast.Attribute) else node.name
-        if name.startswith(_METHODS) or name in _TRAINING:
+        if (name.startswith(_METHODS) and name != "save_for_backward") or name in _TRAINING:
             return name
     return ""
 

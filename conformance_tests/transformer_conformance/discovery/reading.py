@@ -46,6 +46,7 @@ class Reading:
     unread: list[Unread] = field(default_factory=list)
     cells: dict[int, int] = field(default_factory=dict)
     """Each cell's number, by its first line."""
+    _of_triton: set[str] = field(default_factory=lambda: {"triton"})
 
     def place(self, line: int) -> str:
         if not self.cells:
@@ -55,7 +56,8 @@ class Reading:
 
     def add(self, statement: ast.stmt) -> None:
         if _depth(statement) <= _DEEPEST:
-            portable = _Portable().visit(_as_function(statement))
+            self._of_triton |= _imported_from_triton(statement)
+            portable = _Portable(self._of_triton).visit(_as_function(statement))
             self.statements.append(ast.fix_missing_locations(portable))
             return
         defines = any(isinstance(n, ast.ClassDef | ast.FunctionDef) for n in ast.walk(statement))
@@ -119,8 +121,22 @@ def _as_function(statement: ast.stmt) -> ast.stmt:
     return statement
 
 
+def _imported_from_triton(statement: ast.stmt) -> set[str]:
+    imports = [n for n in ast.walk(statement) if isinstance(n, ast.Import | ast.ImportFrom)]
+    return {
+        alias.asname or alias.name
+        for node in imports
+        for alias in node.names
+        if (getattr(node, "module", None) or alias.name).partition(".")[0] == "triton"
+    }
+
+
 class _Portable(ast.NodeTransformer):
     """Removes what ties code to its author's machine and changes none of its math."""
+
+    def __init__(self, of_triton: set[str]) -> None:
+        """Triton's decorators stay, since its kernels are no Python without them."""
+        self._of_triton = of_triton
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
@@ -141,7 +157,10 @@ class _Portable(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         node.decorator_list = [
-            d for d in node.decorator_list if not _COMPILERS.search(ast.unparse(d))
+            d
+            for d in node.decorator_list
+            if not _COMPILERS.search(text := ast.unparse(d))
+            or re.split(r"\W", text)[0] in self._of_triton
         ]
         node.args.defaults = [_on_device(default) for default in node.args.defaults]
         return self.generic_visit(node)

@@ -8,6 +8,7 @@ from transformer_conformance.faults import (
     embeddings,
     experts,
     general,
+    kernels,
     layers,
     masks,
     modern,
@@ -22,7 +23,7 @@ from transformer_conformance.faults import (
 from transformer_conformance.faults.fault import Fault
 
 _FAMILIES: tuple[ModuleType, ...] = (
-    *(scripts, modern, positions, blocks, experts, sampling, optimising),
+    *(scripts, kernels, modern, positions, blocks, experts, sampling, optimising),
     *(general, layers, attention, masks, embeddings, training, search, recurrent),
 )
 """Where the signs of two faults fit one finding, the earlier fault is the narrower."""

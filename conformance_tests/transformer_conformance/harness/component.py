@@ -38,6 +38,9 @@ class Check:
     """If it compares with the reference: a few regimes that tell one fault from another."""
     only_if_declared: bool = False
     """It is left out unless the user has declared a variant that concerns the component."""
+    only_for_kernels: bool = False
+    only_if_thorough: bool = False
+    """It is left out of the other profiles, unless it is asked for by name."""
     effort: float = 1
     """Scales the profile's number of cases."""
 

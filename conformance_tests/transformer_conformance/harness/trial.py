@@ -85,7 +85,9 @@ class Trial:
         for name, axes in case.axes.items():
             for axis, size in zip(axes, case[name].shape, strict=True):
                 if size not in self.candidate.held.get(axis, [size]):
-                    raise Uninformative(f"it needs another {axis} than --shape allows")
+                    raise Uninformative(
+                        f"it needs another {axis} than the code takes, or --shape allows"
+                    )
         instance = self.instance(case)
         try:
             return instance.call(case, instance.natives(case), path)

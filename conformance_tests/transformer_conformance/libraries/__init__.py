@@ -15,9 +15,14 @@ def load_library(name: str, device: str | None) -> Library:
             from transformer_conformance.libraries.torch_library import TorchLibrary
 
         return TorchLibrary(device)
+    if name == "triton":
+        with extras():
+            from transformer_conformance.libraries.kernel_library import KernelLibrary
+
+        return KernelLibrary(device)
     if name == "jax":
         with extras():
             from transformer_conformance.libraries.jax_library import JaxLibrary
 
         return JaxLibrary(device)
-    raise InputError(f"an adapter's library is 'numpy', 'torch' or 'jax', not {name!r}")
+    raise InputError(f"an adapter's library is 'numpy', 'torch', 'triton' or 'jax', not {name!r}")

@@ -18,6 +18,8 @@ class Library(Protocol):
     dtypes: tuple[str, ...]
     """Those tried by default. Code in this library is taken to claim the first."""
     differentiable: bool
+    runs_kernels: bool
+    """Whether the laws of kernels apply."""
     compiles: bool
     """Whether each new shape is costly, so that cases should share a few."""
 

@@ -24,6 +24,7 @@ class JaxLibrary(NumPyLibrary):
     namespace: Any = jnp
     dtypes: tuple[str, ...] = ("float32",)
     differentiable = True
+    runs_kernels = False
     compiles = True
 
     def __init__(self, device: str | None) -> None:

@@ -22,6 +22,7 @@ class NumPyLibrary:
     device = "cpu"
     dtypes: tuple[str, ...] = ("float64", "float32")
     differentiable = False
+    runs_kernels = False
     compiles = False
 
     def __init__(self, device: str | None) -> None:

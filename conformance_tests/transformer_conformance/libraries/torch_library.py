@@ -23,6 +23,7 @@ class TorchLibrary:
     namespace: Any = torch
     dtypes: tuple[str, ...] = ("float32", "float64", "bfloat16", "float16")
     differentiable = True
+    runs_kernels = False
     compiles = False
 
     def __init__(self, device: str | None) -> None:

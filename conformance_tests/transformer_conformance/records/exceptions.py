@@ -1,5 +1,6 @@
 """The ways in which a check can end other than by passing."""
 
+import opcode
 from typing import Any
 
 
@@ -36,6 +37,16 @@ class Raised(Violation):
 
 class NoSuchSetting(AttributeError):
     """The code asked the suite's stand-in for its configuration for something that this lacks."""
+
+
+def was_raised_on_purpose(error: BaseException) -> bool:
+    """By a `raise` or an `assert`, and not by an operation that went wrong."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return bool(
+        trace and trace.tb_frame.f_code.co_code[trace.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
+    )
 
 
 class Uninformative(Exception):

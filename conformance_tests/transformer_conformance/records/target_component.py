@@ -28,6 +28,8 @@ class TargetComponent:
     """What binding inferred."""
     settled: Choices = field(default_factory=dict)
     """The variants that its name or its way of being called settles."""
+    host: Any = None
+    """For a kernel: its library, as binding has set it up."""
     heads: int = 1
     """Its number of heads, if its builder does not take one."""
     held: Mapping[str, Sequence[int]] = field(default_factory=dict)

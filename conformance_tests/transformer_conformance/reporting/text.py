@@ -30,9 +30,10 @@ def styled_verdict(verdict: str, width: int) -> tuple[str, str]:
 def details(report: ComponentReport) -> Iterator[str]:
     yield from report.measured
     if report.name:
-        for label, key in (("built as", "built"), ("called as", "called"), ("weights", "weights")):
+        labels = {"built": "built as", "called": "called as"}
+        for key in ("built", "called", "weights", "kernel", "accepts"):
             if text := report.conventions.get(key):
-                yield f"{label:<10} {text}"
+                yield f"{labels.get(key, key):<10} {text}"
     if report.findings and "called" not in report.conventions and report.conventions:
         yield f"called as  {report.conventions['call']}"
     if report.variants:

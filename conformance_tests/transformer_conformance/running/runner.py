@@ -205,7 +205,7 @@ class Run:
 
     def _examination(self, entry: TargetComponent) -> Examination:
         device = None if isinstance(entry.make, Exception) else self.settings.device
-        library = load_library(entry.library, device)
+        library = entry.host or load_library(entry.library, device)
         return Examination(entry, self.target, library, self.settings, self._finish)
 
     def _from_adapter(self, label: str, adapter: Adapter) -> list[Examination]:

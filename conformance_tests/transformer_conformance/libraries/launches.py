@@ -1,0 +1,20 @@
+"""How Triton's kernels are to be launched, and what was seen of them."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Launches:
+    seed: int = 0
+    """Chooses among the configurations of an autotuned kernel."""
+    finds_races: bool = False
+    is_sampled: bool = False
+    """Whether to run only a few programs along each axis of the grid."""
+
+    count: int = 0
+    integers: set[int] = field(default_factory=set)
+    """Those among the arguments."""
+    has_atomics: bool = False
+    rounds_to_half: bool = False
+    race: str = ""
+    """Where one program changed what another had stored."""
