@@ -9,7 +9,7 @@ _EXTRAS = {
     **dict.fromkeys(("regex", "sentencex"), "torch"),
     "ctranslate2": "export",
     "transformers": "huggingface",
-    **{name: name for name in ("jax", "flax", "keras")},
+    **{name: name for name in ("jax", "flax", "keras", "triton")},
 }
 
 

@@ -149,7 +149,8 @@ def with_limits(
     is_half = library.dtypes[0] not in ("float32", "float64")
     library.dtypes = (library.dtypes[0], *(n for n in tried if not is_half or n.endswith("16")))
     untried = [name for name in library.dtypes if errors.get(name)]
-    accepts = [", ".join(name for name in library.dtypes if name not in untried)]
+    library.dtypes = tuple(name for name in library.dtypes if name not in untried)
+    accepts = [", ".join(library.dtypes)]
     held: dict[str, Sequence[Any]] = {}
     if entry.component == "attention":
         accepts += [*_widths(sizes, library, held, chosen), *_lengths(sizes, held, chosen)]

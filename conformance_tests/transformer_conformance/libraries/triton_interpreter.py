@@ -6,9 +6,11 @@ import ast
 import functools
 import inspect
 import itertools
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import MethodType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -28,6 +30,8 @@ _BUILDER = interpreter.interpreter_builder
 _EXACT = (tl.float16, tl.float32, tl.float64)
 """The interpreter keeps other floats as integers, and adds and multiplies them as such."""
 _LANGUAGE = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+_OPTIONS = replace(_BUILDER.options, sanitize_overflow=False)
+"""Outside Triton's debugging mode that check reports nothing, and takes 40% of the time."""
 _KERNELS = (JITFunction, interpreter.InterpretedFunction)
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 
@@ -87,6 +91,7 @@ def _launch(launches: Launches, kernel: Any, grid: Any, args: Any, keywords: Any
             guard.program = number
             _BUILDER.set_grid_idx(*place)
             function(**values)
+            sys.settrace(None)  # One program shows which functions run, and tracing is slow.
     launches.has_atomics |= guard.has_atomics
     # A kernel with atomic operations may hold a lock around its plain stores.
     launches.race = launches.race or ("" if guard.has_atomics else guard.race)
@@ -114,9 +119,10 @@ def _as_python(guard: "_Guard") -> Iterator[None]:
         return kernel if instance is None else MethodType(kernel, instance)
 
     with ExitStack() as stack:
+        stack.callback(sys.settrace, sys.gettrace())
         stack.callback(interpreter._patch_lang(_LANGUAGE).restore)
         stack.enter_context(patch.dict("os.environ", TRITON_INTERPRET="1"))
-        stack.enter_context(patch.dict(vars(_BUILDER), guard.operations()))
+        stack.enter_context(patch.dict(vars(_BUILDER), guard.operations(), options=_OPTIONS))
         stack.enter_context(patch.object(JITFunction, "__get__", as_method, create=True))
         for kind in _KERNELS:
             stack.enter_context(patch.object(kind, "__call__", call))
