@@ -22,7 +22,7 @@ from transformer_conformance.libraries.kernel_library import (
     KernelLibrary,
     NoBackward,
 )
-from transformer_conformance.libraries.triton_memory import OutOfBounds
+from transformer_conformance.libraries.launches import OutOfBounds, Unsupported
 from transformer_conformance.records.dtypes import DTYPES
 from transformer_conformance.records.exceptions import (
     Raised,
@@ -72,21 +72,30 @@ def first_accepted(subject: Subject, library: KernelLibrary) -> Subject:
     lengths = subject.held.get("length", _LENGTHS if attends else _LENGTHS[:1])
     widths = subject.held.get("d_k", _WIDTHS[: _FIRST_WIDTHS if attends else 1])
     errors = []
-    for dtype, length, width, call in itertools.product(_FIRST_DTYPES, lengths, widths, calls):
-        x = _array(library, dtype, *[_FEW] * (1 + attends), length, width)
-        with library.watching() as launches:
-            error = _error_of(partial(call.run, built, dict.fromkeys(SEQUENCES, x), {}, {}))
-        if error:
-            errors.append(error)
-        elif not (dtype == "float32" and launches.rounds_to_half):
+    for dtype in _FIRST_DTYPES:
+        for length, width, call in itertools.product(lengths, widths, calls):
+            x = _array(library, dtype, *[_FEW] * (1 + attends), length, width)
+            with library.watching() as launches:
+                error = _error_of(partial(call.run, built, dict.fromkeys(SEQUENCES, x), {}, {}))
+            if not (error or launches.count or library.on_gpu or TRITON not in library.tools):
+                error = Unverifiable("no call that goes through launches its kernel")
+            if error:
+                errors.append(error)
+                continue
+            if dtype == "float32" and launches.rounds_to_half:
+                break
             library.dtypes = (dtype, *(name for name in library.dtypes if name != dtype))
             held = {"d_k": [width], "length": [length], **subject.held}
             return replace(subject, held=held) if attends else subject
-    if stray := next(filter(_strays, errors), None):
-        assert stray.__cause__
-        raise Violation(*stray.__cause__.args, fault="out-of-bounds")
-    if obstacle := next((error for error in errors if not isinstance(error, Raised)), None):
-        raise Unverifiable(str(obstacle))
+    causes = [error.__cause__ if isinstance(error, Raised) else error for error in errors]
+    for cause in causes:
+        if isinstance(cause, Unsupported | Unverifiable):
+            raise Unverifiable(str(cause))
+    for cause in causes:
+        if isinstance(cause, OutOfBounds):
+            raise Violation(*cause.args, fault="out-of-bounds")
+        if isinstance(cause, Uninformative):
+            raise Unverifiable(str(cause))
     return subject
 
 
@@ -104,7 +113,7 @@ class _Sizes:
         length, d_k = sizes.get("length", self.length), sizes.get("d_k", self.width)
         keys, d_v = sizes.get("keys", length), sizes.get("d_v", d_k)
         shapes = {"query": (length, d_k), "key": (keys, d_k), "value": (keys, d_v)}
-        shapes = {name: (_FEW, _FEW, *shape) for name, shape in shapes.items()}
+        shapes = {name: (*[sizes.get("heads", _FEW)] * 2, *shape) for name, shape in shapes.items()}
         own = shapes if self._attends else {"scores": (_FEW, length, d_k)}
         dtype = dtype or self._library.dtypes[0]
         return {name: _array(self._library, dtype, *shape) for name, shape in own.items()}
@@ -126,6 +135,13 @@ class _Sizes:
 
         return _error_of(run)
 
+    def rounds_to_half(self) -> bool:
+        """At a short length or a long one, which may take another path."""
+        with self._library.interpreted(), self._library.watching() as launches:
+            for length in (self.length, _LENGTHS[-1]):
+                self.error("float32", length=length, heads=1)
+        return launches.rounds_to_half
+
     def crosses(self) -> bool:
         """A launch that is never told how many keys there are is one for self-attention."""
         keys = self.length + 1 if self.length == LENGTH else 3 * self.length
@@ -143,14 +159,13 @@ def with_limits(
 ) -> TargetComponent:
     """Held to what it accepts, which its report then states. `chosen` are the user's sizes."""
     sizes = _Sizes(entry, subject, library)
-    errors = {name: sizes.error(name) for name in library.dtypes[1:]}
-    tried = [name for name, error in errors.items() if not isinstance(error, Raised)]
-    # What rounds to half precision inside is no claim of a wider dtype.
-    is_half = library.dtypes[0] not in ("float32", "float64")
-    library.dtypes = (library.dtypes[0], *(n for n in tried if not is_half or n.endswith("16")))
-    untried = [name for name in library.dtypes if errors.get(name)]
-    library.dtypes = tuple(name for name in library.dtypes if name not in untried)
-    accepts = [", ".join(library.dtypes)]
+    errors = {name: sizes.error(name) for name in library.dtypes}
+    untried = [name for name, error in errors.items() if isinstance(error, Uninformative)]
+    accepted = [name for name, error in errors.items() if not error]
+    if is_half := {"float32", "float16"} <= {*accepted} and sizes.rounds_to_half():
+        accepted.remove("float32")
+    library.dtypes = tuple(accepted) or library.dtypes[:1]
+    accepts = [", ".join(library.dtypes) + ", and float32, which it rounds to float16" * is_half]
     held: dict[str, Sequence[Any]] = {}
     if entry.component == "attention":
         accepts += [*_widths(sizes, library, held, chosen), *_lengths(sizes, held, chosen)]

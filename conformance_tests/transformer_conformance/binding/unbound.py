@@ -4,6 +4,7 @@ import re
 
 from transformer_conformance.binding.pins import SKIP, advice
 from transformer_conformance.discovery.definitions import Definition
+from transformer_conformance.discovery.kernels import is_autograd_function
 from transformer_conformance.discovery.kinds import ALIGNING, ATTENDING, words
 from transformer_conformance.records.exceptions import Raised, Unverifiable, Violation
 from transformer_conformance.records.target_component import TargetComponent
@@ -34,6 +35,8 @@ def likeliest_component(definition: Definition, kind: str) -> str:
         return "luong_attention" if "luong" in name else "additive_attention"
     if kind != ATTENDING:
         return kind
+    if is_autograd_function(definition):
+        return "attention"
     if not re.search(r"att|mh|msa|head", name) and definition.is_class:
         return "decoder_layer" if "decoder" in name else "encoder_layer"
     plain = re.search("dot|scale", name) or not definition.is_class

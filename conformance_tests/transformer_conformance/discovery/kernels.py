@@ -43,7 +43,16 @@ def kernel_tools(definition: Definition) -> frozenset[str] | None:
             parts += [other for other in part.direct_uses if other not in parts]
     parts = [part for part in parts if not part.is_class or is_autograd_function(part)]
     tools = frozenset(tool for part in parts for tool in _own_tools(part))
+    if not any(_is_a_launch(node) for part in parts for node in part.nodes):
+        tools -= {"triton"}
     return tools if tools or any(map(is_autograd_function, parts)) else None
+
+
+def _is_a_launch(node: ast.AST) -> bool:
+    """`kernel[grid](...)`, or a grid that is passed by name."""
+    if isinstance(node, ast.keyword):
+        return node.arg == "grid"
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript)
 
 
 def _own_tools(definition: Definition) -> set[str]:

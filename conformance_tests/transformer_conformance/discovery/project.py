@@ -43,7 +43,7 @@ from transformer_conformance.discovery.statements import (
 )
 from transformer_spec import InputError
 
-_NEVER_LOCAL = {*sys.stdlib_module_names, "torch", "numpy", "jax", "flax", "keras"}
+_NEVER_LOCAL = {*sys.stdlib_module_names, "torch", "numpy", "jax", "flax", "keras", "triton"}
 _LEVELS_UP = 4
 _serial = itertools.count()
 

@@ -10,10 +10,9 @@ from unittest.mock import patch
 import torch
 
 from transformer_conformance.libraries.base import Pullback
-from transformer_conformance.libraries.launches import Launches
+from transformer_conformance.libraries.launches import Launches, OutOfBounds, Unsupported
 from transformer_conformance.libraries.pretend_gpu import pretending
 from transformer_conformance.libraries.torch_library import TorchLibrary
-from transformer_conformance.libraries.triton_memory import OutOfBounds
 from transformer_conformance.records.exceptions import (
     Uninformative,
     Unverifiable,
@@ -84,6 +83,8 @@ class KernelLibrary(TorchLibrary):
             except Exception as error:
                 if self.is_judged and isinstance(error, OutOfBounds):
                     raise Violation(*error.args, fault="out-of-bounds") from error
+                if self.is_judged and isinstance(error, Unsupported):
+                    raise Unverifiable(str(error)) from error
                 if self.is_judged and was_raised_on_purpose(error):
                     raise Uninformative(f"it refuses such cases: {error!r}") from error
                 raise

@@ -3,6 +3,14 @@
 from dataclasses import dataclass, field
 
 
+class OutOfBounds(IndexError):
+    """The access was not made. The arguments are what happened, and where."""
+
+
+class Unsupported(RuntimeError):
+    """The interpreter cannot run the kernel, which is no evidence against it."""
+
+
 @dataclass
 class Launches:
     seed: int = 0

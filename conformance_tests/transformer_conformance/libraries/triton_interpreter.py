@@ -22,9 +22,10 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from transformer_conformance.libraries.launches import Launches
-from transformer_conformance.libraries.triton_memory import Memory, OutOfBounds
-from transformer_conformance.records.exceptions import Uninformative, Unverifiable
+from transformer_conformance.libraries.block_pointers import with_block_pointers
+from transformer_conformance.libraries.launches import Launches, OutOfBounds, Unsupported
+from transformer_conformance.libraries.triton_memory import Memory
+from transformer_conformance.records.exceptions import Uninformative
 
 _BUILDER = interpreter.interpreter_builder
 _EXACT = (tl.float16, tl.float32, tl.float64)
@@ -32,6 +33,7 @@ _EXACT = (tl.float16, tl.float32, tl.float64)
 _LANGUAGE = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 _OPTIONS = replace(_BUILDER.options, sanitize_overflow=False)
 """Outside Triton's debugging mode that check reports nothing, and takes 40% of the time."""
+_HAS_BLOCK_POINTERS = "boundary_check" in inspect.signature(tl.load).parameters
 _KERNELS = (JITFunction, interpreter.InterpretedFunction)
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 
@@ -121,6 +123,8 @@ def _as_python(guard: "_Guard") -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(sys.settrace, sys.gettrace())
         stack.callback(interpreter._patch_lang(_LANGUAGE).restore)
+        if not _HAS_BLOCK_POINTERS:
+            stack.enter_context(patch.multiple(tl, **with_block_pointers(tl.load, tl.store)))
         stack.enter_context(patch.dict("os.environ", TRITON_INTERPRET="1"))
         stack.enter_context(patch.dict(vars(_BUILDER), guard.operations(), options=_OPTIONS))
         stack.enter_context(patch.object(JITFunction, "__get__", as_method, create=True))
@@ -128,12 +132,12 @@ def _as_python(guard: "_Guard") -> Iterator[None]:
             stack.enter_context(patch.object(kind, "__call__", call))
         try:
             yield
-        except (OutOfBounds, Uninformative, Unverifiable):
+        except (OutOfBounds, Uninformative, Unsupported):
             raise
         except (AssertionError, ValueError) as error:
             raise Refused(f"Triton does not take it: {error}") from error
         except Exception as error:  # The interpreter lacks some of the language.
-            raise Unverifiable(
+            raise Unsupported(
                 f"the interpreter of Triton {triton.__version__} cannot run it: {error!r}"
             ) from error
 
@@ -206,7 +210,7 @@ class _Guard:
         return self._plain.create_atomic_cas(_BUILDER, pointers, *rest)
 
     def _make_pointer(self, *_: Any) -> Any:
-        raise Unverifiable("it makes pointers from integers, so its buffers cannot be guarded")
+        raise Unsupported("it makes pointers from integers, so its buffers cannot be guarded")
 
     def _cast(self, cast: Any, values: Any, dtype: Any, *rest: Any) -> Any:
         _require_exact(dtype.scalar)

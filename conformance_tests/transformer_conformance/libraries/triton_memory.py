@@ -9,13 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from transformer_conformance.libraries.launches import OutOfBounds
 from transformer_conformance.records.dtypes import Array
 
 _NOBODY = -1
-
-
-class OutOfBounds(IndexError):
-    """The access was not made. The arguments are what happened, and where."""
 
 
 @dataclass
