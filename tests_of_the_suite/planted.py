@@ -10,6 +10,7 @@ import torch
 
 import transformer_conformance
 import zoo
+from kernel_plants import KERNEL_PLANTS
 from transformer_conformance.checks import COMPONENTS
 
 FAULTS = {
@@ -237,6 +238,12 @@ def mistakes(component, requirement):
     found = [
         (fault, functools.partial(zoo.build, fault, **variants), {})
         for fault in usual + PARTICULAR.get((component, requirement), [])
+    ]
+    found += [
+        (name, plant.adapter, {})
+        for name, plant in KERNEL_PLANTS.items()
+        if (plant.component, plant.requirement) == (component, requirement)
+        and requirement.startswith("KER")
     ]
     if requirement == "GEN-10":
         taken = DECLARED[component]

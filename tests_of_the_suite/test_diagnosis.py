@@ -3,6 +3,7 @@
 import pytest
 
 import zoo
+from kernel_plants import BY_FAULT
 from planted import named_in
 from plants import PAPER, PLANTS
 from transformer_conformance import verify
@@ -33,7 +34,9 @@ def examine(adapter, component):
 
 
 def test_a_fault_that_is_not_planted_here_is_one_of_whole_models_or_scripts():
-    assert FAULTS.keys() - PLANTS.keys() - named_in("observing", "watching") == set()
+    assert (
+        FAULTS.keys() - PLANTS.keys() - BY_FAULT.keys() - named_in("observing", "watching") == set()
+    )
 
 
 @pytest.mark.parametrize("name", PLANTS)

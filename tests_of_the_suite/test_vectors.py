@@ -107,7 +107,10 @@ def run_port(adapter, vectors, outputs):
         if case["component"] == "sampler":
             given.setdefault("history", torch.zeros(len(arguments[0]), 0).long())
         output = adapter.components[case["component"]](*arguments, **given)
-        save_file({"output": torch.as_tensor(output).float().numpy()}, Path(outputs, f"{case['id']}.safetensors"))
+        save_file(
+            {"output": torch.as_tensor(output).float().numpy()},
+            Path(outputs, f"{case['id']}.safetensors"),
+        )
 
 
 YARN = {"rotary_scaling": "yarn", "rotary_factor": 8.0, "rotary_fraction": 0.5}

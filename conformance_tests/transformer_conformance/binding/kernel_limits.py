@@ -76,7 +76,10 @@ def first_accepted(subject: Subject, library: KernelLibrary) -> Subject:
         for length, width, call in itertools.product(lengths, widths, calls):
             x = _array(library, dtype, *[_FEW] * (1 + attends), length, width)
             with library.watching() as launches:
-                error = _error_of(partial(call.run, built, dict.fromkeys(SEQUENCES, x), {}, {}))
+                run = partial(call.run, built, dict.fromkeys(SEQUENCES, x), {}, {})
+                if not (error := _error_of(run)):
+                    launches.seed = -1  # The last configuration often has the largest tiles.
+                    error = _error_of(run)
             if not (error or launches.count or library.on_gpu or TRITON not in library.tools):
                 error = Unverifiable("no call that goes through launches its kernel")
             if error:

@@ -82,7 +82,9 @@ def _needs_equal_lengths(seen: Evidence) -> bool:
 
 def _only_in_partial_tiles(seen: Evidence) -> bool:
     whole = {"keys": [128, 256], "length": [128], "batch": [1], "heads": [1]}
-    return seen.picks.get("keys", seen.picks.get("length", 0)) > 8 and seen.passes(whole)
+    is_long = seen.picks.get("keys", seen.picks.get("length", 0)) > 8
+    is_tiled = seen.candidate.library.runs_kernels and not seen.candidate.held.get("length")
+    return ((is_long and seen.is_precise) or (is_tiled and not is_long)) and seen.passes(whole)
 
 
 def _only_long_or_large_in_half(seen: Evidence) -> bool:
@@ -234,9 +236,7 @@ FAULTS = (
         "attention",
         "the last, partial tile of keys is mishandled: lengths that are powers of two are right",
         "mask the keys past the end of the last tile",
-        signs=seen_in(
-            *_FORMULAS, when=lambda seen: seen.is_precise and _only_in_partial_tiles(seen)
-        ),
+        signs=seen_in(*_FORMULAS, when=_only_in_partial_tiles),
     ),
     Fault(
         "half-accumulator",

@@ -9,6 +9,16 @@ def _is_a_kernel(seen: Evidence) -> bool:
     return seen.candidate.library.runs_kernels
 
 
+def _only_across_tiles(seen: Evidence) -> bool:
+    def at(length: int) -> bool:
+        sizes = {axis: [length] for axis in ("length", "queries", "keys")}
+        return seen.passes(
+            {**sizes, "batch": [1], "heads": [1], "scores": ["ordinary"], "mean value": [0]}
+        )
+
+    return _is_a_kernel(seen) and "length" not in seen.candidate.held and at(16) and not at(256)
+
+
 FAULTS = (
     Fault(
         "out-of-bounds",
@@ -36,6 +46,13 @@ FAULTS = (
             *_COMPARING[:2],
             when=lambda seen: "strided" in seen.picks and seen.passes({"strided": [False]}),
         ),
+    ),
+    Fault(
+        "tiles-joined-wrongly",
+        "attention",
+        "one tile of keys is right, and several are not",
+        "when the running maximum rises, rescale both the sum and the output; visit every tile",
+        signs=seen_in("ATT-1", when=_only_across_tiles),
     ),
     Fault(
         "programs-race",

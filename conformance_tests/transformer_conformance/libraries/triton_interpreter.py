@@ -124,7 +124,9 @@ def _as_python(guard: "_Guard") -> Iterator[None]:
         stack.callback(sys.settrace, sys.gettrace())
         stack.callback(interpreter._patch_lang(_LANGUAGE).restore)
         if not _HAS_BLOCK_POINTERS:
-            stack.enter_context(patch.multiple(tl, create=True, **with_block_pointers(tl.load, tl.store)))
+            stack.enter_context(
+                patch.multiple(tl, create=True, **with_block_pointers(tl.load, tl.store))
+            )
         stack.enter_context(patch.dict("os.environ", TRITON_INTERPRET="1"))
         stack.enter_context(patch.dict(vars(_BUILDER), guard.operations(), options=_OPTIONS))
         stack.enter_context(patch.object(JITFunction, "__get__", as_method, create=True))
