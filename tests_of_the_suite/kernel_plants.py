@@ -43,7 +43,9 @@ _softmax, _attention = _in("softmax"), _in("attention")
 
 BY_FAULT = {
     "out-of-bounds": _softmax("KER-9", "powers.sum(), columns < width", "powers.sum()"),
-    "output-unwritten": _softmax("KER-10", "x.numel() // width,", "min(x.numel() // width, 99),"),
+    "output-unwritten": _softmax(
+        "KER-10", "x.numel() // width,", "max(1, x.numel() // width - 1),"
+    ),
     "strides-ignored": _softmax(
         "KER-11", "x.contiguous()", "x if x.stride(-1) == 1 else x.contiguous()"
     ),

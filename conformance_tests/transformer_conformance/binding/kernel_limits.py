@@ -70,7 +70,7 @@ def first_accepted(subject: Subject, library: KernelLibrary) -> Subject:
     ]
     calls = [call for call in calls if call.takes("value" if attends else "query")]
     lengths = subject.held.get("length", _LENGTHS if attends else _LENGTHS[:1])
-    widths = subject.held.get("d_k", _WIDTHS[: _FIRST_WIDTHS if attends else 1])
+    widths = subject.held.get("d_k", _WIDTHS[:_FIRST_WIDTHS]) if attends else [LENGTH]
     errors = []
     for dtype in _FIRST_DTYPES:
         for length, width, call in itertools.product(lengths, widths, calls):

@@ -253,22 +253,24 @@ def _each(*lists: list[Regime]) -> list[Regime]:
 def _law(
     requirement: str, test: Callable[[Trial], None], regimes: list[Regime], **more: Any
 ) -> Check:
-    return Check(requirement, test, regimes, only_for_kernels=True, **{"effort": 0.15, **more})
+    usual: dict[str, Any] = {"effort": 0.15, "weight_free": "after_formula" not in more}
+    return Check(requirement, test, regimes, only_for_kernels=True, **usual | more)
 
 
 _STRIDES = _each(_PASSES, [{**_APART, "layout": [name]} for name in _LAYOUTS])
-_ENDS = _each(_PASSES, [_SMALL, _RAGGED, _WIDTHS])
+_ENDS = _each(_PASSES, [_SMALL, _RAGGED, _WHOLE, _WIDTHS])
 
-LAWS = [
-    _law("KER-9", _stays_inside, _ENDS, weight_free=True, effort=0.5),
-    _law("KER-10", _writes_everything, _each(_PASSES, [_SMALL, _RAGGED, _WHOLE]), weight_free=True),
+_LAWS = [
+    _law("KER-9", _stays_inside, _ENDS, effort=0.3),
+    _law("KER-10", _writes_everything, _each(_PASSES, [_SMALL, _RAGGED, _WHOLE])),
     _law("KER-11", _follows_strides, _STRIDES),
     _law("KER-12", _is_repeatable, [{**_SMALL, "calls": [2]}, *_each(_PASSES, [_RAGGED, _WHOLE])]),
 ]
-"""For any kernel."""
+
+OF_SOFTMAX = [replace(law, regimes=_each([*law.regimes], [{"queries": [3]}])) for law in _LAWS]
 
 OF_ATTENTION = [
-    *LAWS,
+    *_LAWS,
     _law(
         "KER-13",
         _holds_across_tiles,

@@ -130,7 +130,7 @@ COMPONENTS = [
             general.gradients(DISTINCT, VARIED, general.STRIDED),
             masking.EMPTY_ROWS,
             replace(masking.INFINITE_FILL, test=_mask_holds_against_any_score, effort=3),
-            *buffers.LAWS,
+            *buffers.OF_SOFTMAX,
         ],
     )
 ]

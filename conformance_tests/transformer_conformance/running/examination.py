@@ -124,7 +124,8 @@ class Examination:
         if not (self.expected and self.expected.keys() & self.choices.keys()):
             checks = [c for c in checks if not c.only_if_declared]
         checks = [c for c in checks if not c.features or self._takes(c.features)]
-        checks = [c for c in checks if not c.only_for_kernels or self.library.runs_kernels]
+        if not (self.library.runs_kernels or (wanted and isinstance(self.entry.make, Exception))):
+            checks = [c for c in checks if not c.only_for_kernels]
         if not (wanted or self.settings.profile == "thorough"):
             checks = [c for c in checks if not c.only_if_thorough]
         claimed: list[str | None] = [dtype for dtype in self._dtypes if dtype in self._claimed]
