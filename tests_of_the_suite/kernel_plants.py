@@ -1,7 +1,9 @@
 """Mistakes planted in the Triton kernels of `kernels/`, by editing their text."""
 
 import runpy
+import shutil
 import tempfile
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,9 +31,9 @@ class KernelPlant:
 
     def adapter(self):
         """Triton reads a kernel's file when it runs, so the adapter keeps the folder."""
-        adapter = Adapter("triton")
-        adapter.folder = tempfile.TemporaryDirectory()
-        adapter.component(runpy.run_path(self.write(Path(adapter.folder.name)))[self.component])
+        adapter, folder = Adapter("triton"), Path(tempfile.mkdtemp())
+        weakref.finalize(adapter, shutil.rmtree, folder)
+        adapter.component(runpy.run_path(str(self.write(folder)))[self.component])
         return adapter
 
 

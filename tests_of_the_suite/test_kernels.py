@@ -91,7 +91,7 @@ def test_the_interpreter_is_still_wrong_in_bfloat16(tmp_path, monkeypatch):
     monkeypatch.setattr(triton_interpreter, "_require_exact", lambda dtype: None)
     x = torch.tensor([[1.0, 2.0, 3.0, 4.0]])
     with load_library("triton", "cpu").hosting():
-        shares = runpy.run_path(path)["softmax"]
+        shares = runpy.run_path(str(path))["softmax"]
         half, brain = shares(x.half()).float(), shares(x.bfloat16()).float()
     assert torch.allclose(half, x * x / 30, atol=0.01)
     assert not torch.allclose(brain, x * x / 30, atol=0.01)
@@ -109,7 +109,7 @@ def test_block_pointers_are_run_and_guarded(checked, verdict, tmp_path):
 
 
 def test_a_live_kernel_is_verified_and_leaves_nothing_changed(tmp_path):
-    softmax = runpy.run_path(edited(tmp_path, component="softmax"))["softmax"]
+    softmax = runpy.run_path(str(edited(tmp_path, component="softmax")))["softmax"]
     empty = torch.empty
     assert statuses(check(softmax, "KER-9")) == {"KER-9": "passed"}
     assert torch.empty is empty
