@@ -81,5 +81,9 @@ def _bind(built: Built, call: Call, rank: int) -> Binding:
         lambda x, mask=None: run(call, x, mask), ["scores"], ["mask"] * bool(graded)
     )
     called = str(call) + "; one row at a time" * (rank == 1)
-    normalised = weights.shape == scores.shape and np.allclose(weights.sum(-1), 1, atol=1e-4)
+    normalised = weights.shape == scores.shape and np.allclose(
+        weights.sum(-1), 1, atol=1e-4 + 4 * DTYPES[library.dtypes[0]].roundoff
+    )
+    # Calling a kernel one row at a time would hide what its programs do to each other.
+    normalised |= library.runs_kernels and rank == 2 and not np.isclose(weights.sum(), 1, atol=0.01)
     return Binding(entry_for(built.recipe, "softmax", make, called), built.recipe, not normalised)
