@@ -3,9 +3,13 @@
 import ast
 import inspect
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from transformer_conformance.discovery.definitions import Definition
 from transformer_conformance.discovery.project import Source
+
+
+_TOOLS = WeakKeyDictionary[Definition, frozenset[str] | None]()
 
 
 def is_jitted(source: Source | None, node: ast.AST | None) -> bool:
@@ -37,13 +41,19 @@ def kernel_tools(definition: Definition) -> frozenset[str] | None:
 
     None if it is no kernel: it reaches neither of them, and no `autograd.Function`.
     """
+    if definition not in _TOOLS:
+        _TOOLS[definition] = _find_tools(definition)
+    return _TOOLS[definition]
+
+
+def _find_tools(definition: Definition) -> frozenset[str] | None:
     parts = [definition]
     for part in parts:
         if not part.is_class or is_autograd_function(part):
             parts += [other for other in part.direct_uses if other not in parts]
     parts = [part for part in parts if not part.is_class or is_autograd_function(part)]
     tools = frozenset(tool for part in parts for tool in _own_tools(part))
-    if not any(_is_a_launch(node) for part in parts for node in part.nodes):
+    if "triton" in tools and not any(_is_a_launch(node) for part in parts for node in part.nodes):
         tools -= {"triton"}
     return tools if tools or any(map(is_autograd_function, parts)) else None
 

@@ -122,7 +122,8 @@ def _as_function(statement: ast.stmt) -> ast.stmt:
 
 
 def _imported_from_triton(statement: ast.stmt) -> set[str]:
-    imports = [n for n in ast.walk(statement) if isinstance(n, ast.Import | ast.ImportFrom)]
+    nodes = () if isinstance(statement, ast.ClassDef | ast.FunctionDef) else ast.walk(statement)
+    imports = [n for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
     return {
         alias.asname or alias.name
         for node in imports
