@@ -22,9 +22,13 @@ Call = Callable[..., Tensor]
 adapter = Adapter("torch", dtypes=("float32", "float64", "bfloat16", "float16"))
 
 adapter.component(kernels.softmax)
-adapter.component(kernels.causal_mask)
 for builder in recurrent.COMPONENTS:
     adapter.component(builder)
+
+
+@adapter.component
+def causal_mask(queries: int, keys: int) -> Tensor:
+    return kernels.causal_mask(queries, keys)
 
 
 def _either(mask: Tensor | None, float_mask: Tensor | None) -> Tensor | None:
