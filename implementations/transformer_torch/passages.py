@@ -79,9 +79,7 @@ def _best_choices(parts: Sequence[Sequence[_Scored]], n: int) -> list[tuple[list
     """The `n` ways to take one option of each part that have the highest total score."""
     best: list[tuple[list[_Scored], float]] = [([], 0.0)]
     for options in parts:
-        longer = [
-            ([*taken, option], total + option.score) for taken, total in best for option in options
-        ]
+        longer = [([*way[0], option], way[1] + option.score) for way in best for option in options]
         best = heapq.nlargest(n, longer, key=operator.itemgetter(1))
     return best
 
