@@ -77,9 +77,9 @@ def first_accepted(subject: Subject, library: KernelLibrary) -> Subject:
             x = _array(library, dtype, *[_FEW] * (1 + attends), length, width)
             with library.watching() as launches:
                 run = partial(call.run, built, dict.fromkeys(SEQUENCES, x), {}, {})
-                if not (error := _error_of(run)):
-                    launches.seed = -1  # The last configuration often has the largest tiles.
-                    error = _error_of(run)
+                launches.seed = 0
+                while not (error := _error_of(run)) and launches.seed + 1 < launches.configurations:
+                    launches.seed += 1
             if not (error or launches.count or library.on_gpu or TRITON not in library.tools):
                 error = Unverifiable("no call that goes through launches its kernel")
             if error:

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 from transformer_conformance.discovery.definitions import Definition
 from transformer_conformance.discovery.project import Source
 
-
 _TOOLS = WeakKeyDictionary[Definition, frozenset[str] | None]()
 
 

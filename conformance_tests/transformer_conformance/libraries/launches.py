@@ -20,6 +20,8 @@ class Launches:
     """Whether to run only a few programs along each axis of the grid."""
 
     count: int = 0
+    configurations: int = 1
+    """The most that an autotuned kernel had to choose from."""
     integers: set[int] = field(default_factory=set)
     """Those among the arguments."""
     has_atomics: bool = False

@@ -49,7 +49,7 @@ def interpreting(launches: Launches) -> Iterator[None]:
             _launch(launches, kernel, grid, args, keywords)
 
     def tune(tuner: Any, *args: Any, **keywords: Any) -> None:
-        _run_any_configuration(launches.seed, tuner, args, keywords)
+        _run_any_configuration(launches, tuner, args, keywords)
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(Autotuner, "run", tune))
@@ -58,12 +58,17 @@ def interpreting(launches: Launches) -> Iterator[None]:
         yield
 
 
-def _run_any_configuration(seed: int, tuner: Any, args: Any, keywords: dict[str, Any]) -> None:
+def _run_any_configuration(
+    launches: Launches, tuner: Any, args: Any, keywords: dict[str, Any]
+) -> None:
     """On some GPU each may be the fastest. As in tuning, one that is refused is passed over."""
     tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
     configs = list(tuner.prune_configs(keywords) if len(tuner.configs) > 1 else tuner.configs)
+    # The numbers of warps and of stages make no difference here.
+    configs = list({repr(config.kwargs): config for config in configs}.values())
+    launches.configurations = max(launches.configurations, len(configs))
     for tried in range(len(configs)):
-        tuner.best_config = config = configs[(seed + tried) % len(configs)]
+        tuner.best_config = config = configs[(launches.seed + tried) % len(configs)]
         if config.pre_hook:
             config.pre_hook({**tuner.nargs, **keywords, **config.all_kwargs()})
         try:
@@ -123,6 +128,10 @@ def _as_python(guard: "_Guard") -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(sys.settrace, sys.gettrace())
         stack.callback(interpreter._patch_lang(_LANGUAGE).restore)
+        # That of Triton 3.6 fails under NumPy 2.4.
+        stack.enter_context(
+            patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.item()))
+        )
         if not _HAS_BLOCK_POINTERS:
             stack.enter_context(
                 patch.multiple(tl, create=True, **with_block_pointers(tl.load, tl.store))
