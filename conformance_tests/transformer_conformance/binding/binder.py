@@ -276,7 +276,8 @@ class Binder:
                 beyond=self._beyond(definition, kind),
             )
             with step(definition.label), quiet(), subject.library.seeded(0):
-                return subject.finished(_BINDERS[kind](subject))
+                binding: Binding = subject.finished(_BINDERS[kind](subject))
+                return binding
         except NoComponent as reason:
             return str(reason)
         except InputError:

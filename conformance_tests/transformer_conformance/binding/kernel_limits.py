@@ -115,7 +115,11 @@ class _Sizes:
     def _arrays(self, dtype: str = "", **sizes: int) -> dict[str, Any]:
         length, d_k = sizes.get("length", self.length), sizes.get("d_k", self.width)
         keys, d_v = sizes.get("keys", length), sizes.get("d_v", d_k)
-        shapes = {"query": (length, d_k), "key": (keys, d_k), "value": (keys, d_v)}
+        shapes: dict[str, tuple[int, ...]] = {
+            "query": (length, d_k),
+            "key": (keys, d_k),
+            "value": (keys, d_v),
+        }
         shapes = {name: (*[sizes.get("heads", _FEW)] * 2, *shape) for name, shape in shapes.items()}
         own = shapes if self._attends else {"scores": (_FEW, length, d_k)}
         dtype = dtype or self._library.dtypes[0]

@@ -66,7 +66,7 @@ def _parts(call: Call, bench: Bench) -> str | None:
 
 def _mixes_positions(call: Call, bench: Bench, role: str = "query") -> bool:
     reach = bench.influence(call, role)
-    return reach is not None and bool((reach & ~np.eye(*reach.shape[1:], dtype=bool)).any())
+    return reach is not None and bool((reach & ~np.eye(reach.shape[1], LENGTH, dtype=bool)).any())
 
 
 def _attention(call: Call, bench: Bench) -> str | None:

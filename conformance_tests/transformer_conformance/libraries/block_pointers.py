@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,7 +40,7 @@ class _BlockPointer:
         return pointers, functools.reduce(operator.and_, inside) if inside else None
 
 
-def with_block_pointers(load: Any, store: Any) -> dict[str, Callable[..., Any]]:
+def with_block_pointers(load: Any, store: Any) -> dict[str, Any]:
     """The functions of `triton.language` that know of them, by name."""
 
     def loading(

@@ -24,7 +24,7 @@ from transformer_spec.errors import extras
 TRITON, FLEX = "triton", "flex_attention"
 NO_BACKWARD = "it has no backward pass"
 
-_ALLOCATORS = [(torch, n) for n in ("empty", "empty_like", "empty_strided")]
+_ALLOCATORS: list[tuple[Any, str]] = [(torch, n) for n in ("empty", "empty_like", "empty_strided")]
 _ALLOCATORS += [(torch.Tensor, "new_empty")]
 
 
@@ -53,7 +53,7 @@ class KernelLibrary(TorchLibrary):
         self._fill, self._interprets, self._is_hosting = math.nan, not self.on_gpu, False
 
     @contextmanager
-    def watching(self, fill: float = math.nan, **how: bool) -> Iterator[Launches]:
+    def watching(self, fill: float = math.nan, **how: Any) -> Iterator[Launches]:
         """Memory that is left uninitialised holds `fill`. `how` is as in `Launches`."""
         before = self.launches, self._fill
         self.launches, self._fill = Launches(self.launches.seed, **how), fill

@@ -75,7 +75,9 @@ def _outside_torch(answer: Any, true: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def pretending() -> Iterator[None]:
-    of_cuda = {n: _outside_torch(x, getattr(torch.cuda, n)) for n, x in _OF_CUDA.items()}
+    of_cuda: dict[str, Any] = {
+        n: _outside_torch(x, getattr(torch.cuda, n)) for n, x in _OF_CUDA.items()
+    }
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, **of_cuda))
         for name, answer in _OF_A_TENSOR.items():
