@@ -319,7 +319,9 @@ def corpus_bleu(references, hypotheses):
     ],
 )
 def test_the_small_components_are_bound(examine, name, text):
-    assert examine(text, name, checks=FORMULAS).verdict == "conforms"
+    report = examine(text, name, checks=FORMULAS)
+    variants = {"weight_decay": "in_gradient"} if name == "Adam" else {}
+    assert (report.findings, report.reason, report.variants) == ([], "", variants)
 
 
 SPLIT = """

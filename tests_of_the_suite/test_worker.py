@@ -113,14 +113,15 @@ def test_nothing_is_left_when_the_command_is_ended(tmp_path, ending):
     # It starts a process of its own, and then never lets another thread run.
     action = f"subprocess.Popen(['sleep', '600']); os.mkdir({str(started)!r}); sum(range(10**12))"
     (tmp_path / "model.py").write_text(CODE.format(action=action, keys=WHILE_BINDING))
+    # A shell starts its background jobs with SIGINT ignored, and a child would inherit that.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     command = psutil.Popen(
         [Path(sys.executable).with_name("tspec"), "verify", "model.py:softmax"],
         cwd=tmp_path,
         env=os.environ | {"TMPDIR": str(scratch)},
         stderr=subprocess.DEVNULL,
-        # A shell starts its background jobs with SIGINT ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
+    signal.signal(signal.SIGINT, handler)
     eventually(started.exists)
     family = command.children(recursive=True)
     assert "sleep" in [process.name() for process in family]
