@@ -21,7 +21,7 @@ class Translation(NamedTuple):
     """The log-probability over the length penalty; summed over a line's pieces."""
 
 
-_Scored = TypeVar("_Scored", Hypothesis, Translation)
+_Scored = TypeVar("_Scored", bound=Hypothesis | Translation)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,9 @@ def _best_choices(parts: Sequence[Sequence[_Scored]], n: int) -> list[tuple[list
     """The `n` ways to take one option of each part that have the highest total score."""
     best: list[tuple[list[_Scored], float]] = [([], 0.0)]
     for options in parts:
-        longer = [([*way[0], option], way[1] + option.score) for way in best for option in options]
+        longer = [
+            ([*taken, option], total + option.score) for taken, total in best for option in options
+        ]
         best = heapq.nlargest(n, longer, key=operator.itemgetter(1))
     return best
 
