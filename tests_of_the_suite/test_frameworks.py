@@ -4,6 +4,7 @@ import pytest
 
 from plants import Plant
 from transformer_conformance import verify
+from transformer_conformance.faults import MAY_BE_MEANT
 
 
 @pytest.mark.parametrize(
@@ -25,7 +26,8 @@ def test_correct_code_passes_and_a_fault_is_named(tmp_path, name, old, new, faul
     assert right.verdict in ("conforms", "variant", "fragile")
     assert "GEN-4" in {check.requirement for check in right.checks if check.status == "passed"}
     wrong = examine(old, new, checks=["ATT-1", "MHA-1", "NRM-1", "FFN-1"])
-    assert (wrong.verdict, wrong.findings[0].cause.faults) == ("fails", (fault,))
+    verdict = "differs" if fault in MAY_BE_MEANT else "fails"
+    assert (wrong.verdict, wrong.findings[0].cause.faults) == (verdict, (fault,))
 
 
 def test_a_gradient_that_is_stopped_in_jax_is_found(tmp_path):
