@@ -12,7 +12,7 @@ import numpy as np
 
 from transformer_conformance.checks import general
 from transformer_conformance.harness.component import Check
-from transformer_conformance.harness.draw import DISTINCT, Regime
+from transformer_conformance.harness.draw import Regime
 from transformer_conformance.harness.masks import always_causal
 from transformer_conformance.harness.target_code import target_code
 from transformer_conformance.harness.trial import Trial
@@ -240,7 +240,7 @@ _USES: list[Regime] = [
     for use in ("self", "cross")
     for pattern in ("full", "causal")
 ]
-_APART: Regime = {**DISTINCT, "batch": [2], "heads": [3], "padding": ["none"]}
+_APART: Regime = {**_SMALL, "length": [5], "keys": [5], "d_k": [8], "d_v": [8], "padding": ["none"]}
 
 
 def _each(*lists: list[Regime]) -> list[Regime]:
