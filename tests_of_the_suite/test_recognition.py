@@ -189,3 +189,10 @@ def test_an_rms_norm_may_have_no_gain(check):
 def test_a_norm_uses_the_parameters_that_it_has(check):
     report = check(PAPER.replace(" + self.bias", ""), "LayerNorm")
     assert [finding.message for finding in report.components[0].findings] == ["bias is never used"]
+
+
+def test_a_softmax_that_is_not_normalised_fails(tmp_path):
+    text = "import numpy as np\ndef softmax(x):\n    return np.exp(x - x.max(-1, keepdims=True))\n"
+    (path := tmp_path / "model.py").write_text(text)
+    (report,) = verify(path, profile="quick").components
+    assert (report.verdict, "SMX-2" in {x.requirement for x in report.findings}) == ("fails", True)

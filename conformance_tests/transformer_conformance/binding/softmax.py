@@ -86,4 +86,13 @@ def _bind(built: Built, call: Call, rank: int) -> Binding:
     )
     # Calling a kernel one row at a time would hide what its programs do to each other.
     normalised |= library.runs_kernels and rank == 2 and not np.isclose(weights.sum(), 1, atol=0.01)
-    return Binding(entry_for(built.recipe, "softmax", make, called), built.recipe, not normalised)
+    entry = entry_for(built.recipe, "softmax", make, called)
+    if _follow_the_exponential(weights, scores):  # Then a wrong sum is no reason for doubt.
+        entry = replace(entry, tentative="")
+    return Binding(entry, built.recipe, not normalised)
+
+
+def _follow_the_exponential(weights: Array, scores: Array) -> bool:
+    if weights.shape != scores.shape or not (weights > 0).all():
+        return False
+    return bool(np.ptp(np.log(weights) - scores, axis=-1).max() < 1e-3)
