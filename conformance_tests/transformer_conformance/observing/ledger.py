@@ -47,7 +47,6 @@ class Ledger:
         """The names of the parameters whose every use was compared with the reference."""
         self.has_several_samples = False
         """Whether the model took only its example's whole batch."""
-        self.remarks: list[str] = []
 
     def holds(self, requirement: str, units: float = 0.0) -> None:
         self.passes[requirement].append(units / OUTPUT_UNITS)

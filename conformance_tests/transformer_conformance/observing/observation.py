@@ -74,11 +74,11 @@ class Observation:
         coverage = f"{_count(compared)} of {_count(sum(sizes.values()))} parameters"
         if lengths := [max(x.form.allowed.shape) for x in self.anatomy.attentions.values()]:
             coverage += f", on {max(lengths)} positions"
-        if filled := self.subject.filled:
-            self.ledger.remarks.append(f"{len(filled)} blank parameters held random values")
         lines = [f"measured   {line}" for line in describe(self.architecture)]
         lines.append(f"compared   {coverage}")
-        return lines + [f"note       {remark}" for remark in self.ledger.remarks]
+        if filled := self.subject.filled:
+            lines.append(f"note       {len(filled)} blank parameters held random values")
+        return lines
 
     def _why_causal(self, place: Place) -> str:
         if self.ledger.is_declared("stacks", "decoder_only"):

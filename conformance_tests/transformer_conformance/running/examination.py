@@ -2,9 +2,8 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Protocol
 
 from transformer_conformance.checks import COMPONENTS, needs
 from transformer_conformance.diagnosis.blame import Blame
@@ -15,7 +14,7 @@ from transformer_conformance.discovery.execution import Event, recording
 from transformer_conformance.faults import MAY_BE_MEANT
 from transformer_conformance.harness.candidate import Candidate
 from transformer_conformance.harness.case_search import Counterexample, Exploration, explore
-from transformer_conformance.harness.component import Check, Component
+from transformer_conformance.harness.component import Check
 from transformer_conformance.harness.draw import Draw
 from transformer_conformance.harness.target_code import quiet, step
 from transformer_conformance.harness.trial import Forgiving, Trial
@@ -36,45 +35,16 @@ from transformer_conformance.reporting.results import (
     CheckResult,
     ComponentReport,
     Finding,
-    Unjudged,
     test_id,
 )
 from transformer_conformance.running.replay import replay
 from transformer_conformance.running.targets import Target
+from transformer_conformance.running.tasks import Finish, Outcome
 from transformer_spec.requirements import requirements
 from transformer_spec.variants import VARIANTS, Choices
 
 Job = tuple[Check, str | None]
 """A check and a dtype; None where the component takes no arrays."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """All that other components use of an examination, so that another process can do it."""
-
-    report: ComponentReport
-    diagnosis: Diagnosis | None
-    unjudged: tuple[Unjudged, ...] = ()
-
-
-class Task(Protocol):
-    """The judging of one component, which a run may hand to any of its workers."""
-
-    component: Component
-    label: str
-    outcome: Outcome | None
-
-    def examine(self) -> Outcome: ...
-
-
-Finish = Callable[[Sequence[Task], Sequence[Task]], None]
-"""Gives an outcome to each task of the first list. While it waits for another process to finish
-one, it may do those of the second."""
-
-
-def finish_here(needed: Sequence[Task], spare: Sequence[Task]) -> None:
-    for task in needed:
-        task.examine()
 
 
 class Examination:
@@ -300,7 +270,7 @@ class Examination:
         self, candidate: Candidate, check: Check, dtype: str | None, obstacle: str
     ) -> CheckResult | None:
         """A second fault, found against a reference that has been given the formula's own."""
-        formula = next(other for other in self.component.checks if other.is_formula)
+        formula = self._formula
         if dtype != self.main_dtype or obstacle != f"{formula.requirement} must hold first":
             return None
         # A fault changes a formula, and not the backward formula that the reference has for it.
@@ -348,8 +318,13 @@ class Examination:
         """Its variants and its faults, for a component that is built from it."""
         return (self.outcome and self.outcome.diagnosis) or self.blame.of_formula()
 
+    @property
+    def _formula(self) -> Check:
+        checks: Sequence[Check] = self.component.checks
+        return next(check for check in checks if check.is_formula)
+
     def formula_result(self) -> CheckResult:
-        formula = next(check for check in self.component.checks if check.is_formula)
+        formula = self._formula
         for result in self.outcome.report.checks if self.outcome and self.shown else ():
             if (result.requirement, result.dtype) == (formula.requirement, self.main_dtype):
                 return result
@@ -373,7 +348,7 @@ class Examination:
         presumes = check.after_formula or (self.entry.tentative and not check.weight_free)
         if candidate.unmatched or check.is_formula or not presumes:
             return None
-        formula = next(other for other in self.component.checks if other.is_formula)
+        formula = self._formula
         if self.formula_result().status in ("unverified", "not run"):
             return f"{formula.requirement} must hold first"
         if check.after_formula and self._is_broken(formula, dtype):

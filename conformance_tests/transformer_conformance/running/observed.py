@@ -14,9 +14,9 @@ from transformer_conformance.reporting.results import (
     Finding,
     Unjudged,
 )
-from transformer_conformance.running.examination import Outcome
 from transformer_conformance.running.replay import replay
 from transformer_conformance.running.targets import Target
+from transformer_conformance.running.tasks import Outcome
 from transformer_spec import InputError
 
 

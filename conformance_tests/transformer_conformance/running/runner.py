@@ -18,10 +18,11 @@ from transformer_conformance.records.target_component import TargetComponent, Ta
 from transformer_conformance.reporting.report import Report
 from transformer_conformance.reporting.results import ComponentReport, Unjudged
 from transformer_conformance.running import accounting, overlap
-from transformer_conformance.running.examination import Examination, Finish, Task, finish_here
+from transformer_conformance.running.examination import Examination
 from transformer_conformance.running.found_models import FoundModel
 from transformer_conformance.running.observed import Observed
 from transformer_conformance.running.targets import Target, load_target
+from transformer_conformance.running.tasks import Finish, Task, finish_here
 from transformer_spec import Adapter
 
 _UNKNOWN = "the suite never passes it; docs/adapters.md lists the names that it knows"

@@ -98,17 +98,17 @@ class Architecture:
             firsts = [self.parts.first_taps(core.output.node) if core else [] for core in inner]
             judge_dispatch(experts, firsts, self.ledger)
         for stack in self.stacks.values():
-            self._judge_stack(stack, wiring)
+            self._judge_stack(stack)
         self._judge_entries(wiring, scales_logits=self._judge_ending())
 
-    def _judge_stack(self, stack: Stack, wiring: Wiring) -> None:
+    def _judge_stack(self, stack: Stack) -> None:
         sublayers = stack.sublayers
         if len(sublayers) == 1 and not sublayers[0].has_residual:
             return  # The model is this one part.
         nodes = dict.fromkeys(node for x in sublayers for node in x.norms.values())
         stack.norms = [self.anatomy.norms[node] for node in nodes if node in self.anatomy.norms]
         judge_wiring(sublayers, self.ledger)
-        judge_order(sublayers, self.parts, wiring, self.ledger)
+        judge_order(sublayers, self.parts, self.ledger)
         judge_likeness(sublayers, stack.norms, self.parts, self.ledger)
         attends_ahead = stack.sights and all(
             x.kind == "bidirectional" for x in stack.sights.values()

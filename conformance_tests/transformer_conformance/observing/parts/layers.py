@@ -11,7 +11,7 @@ from transformer_conformance.observing.parts.experts import Experts
 from transformer_conformance.observing.parts.norms import Norm
 from transformer_conformance.observing.parts.siblings import judge_siblings
 from transformer_conformance.observing.parts.stacks import Stacks
-from transformer_conformance.observing.parts.wiring import Sublayer, Wiring
+from transformer_conformance.observing.parts.wiring import Sublayer
 from transformer_conformance.observing.tracing.graph import Node, Place
 
 _ATTENTION_TRAITS: dict[str, Callable[[Attention], Hashable]] = {
@@ -22,7 +22,7 @@ _ATTENTION_TRAITS: dict[str, Callable[[Attention], Hashable]] = {
 }
 
 
-def judge_order(stack: Sequence[Sublayer], stacks: Stacks, wiring: Wiring, ledger: Ledger) -> None:
+def judge_order(stack: Sequence[Sublayer], stacks: Stacks, ledger: Ledger) -> None:
     """What each sub-layer reads, and what follows its last product."""
     crosses = any(sublayer.role == "cross-attention" for sublayer in stack)
     for previous, sublayer in pairwise(stack):
@@ -44,11 +44,11 @@ def judge_order(stack: Sequence[Sublayer], stacks: Stacks, wiring: Wiring, ledge
             else:
                 ledger.breaks("FFN-1", message, last.place, "activation-last")
         if isinstance(part, Attention):
-            _judge_projections(sublayer, part, stacks, wiring, ledger)
+            _judge_projections(sublayer, part, stacks, ledger)
 
 
 def _judge_projections(
-    sublayer: Sublayer, attention: Attention, stacks: Stacks, wiring: Wiring, ledger: Ledger
+    sublayer: Sublayer, attention: Attention, stacks: Stacks, ledger: Ledger
 ) -> None:
     columns, place = attention.form.columns, attention.place
     if sublayer.written in stacks.anatomy.attentions and columns.heads > 1:
